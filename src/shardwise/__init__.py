@@ -1,0 +1,1 @@
+"""Shardwise finds the fastest way to train a large model on a given cluster."""

@@ -1,0 +1,1 @@
+"""Comparing predictions with measurements, and fitting constants to them."""

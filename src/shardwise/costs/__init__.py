@@ -1,0 +1,1 @@
+"""The time of one kernel or one collective, and the constants behind it."""

@@ -1,0 +1,86 @@
+"""Reading and writing whole files, with errors that name the file."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.errors import InputError
+
+MAX_TEXT_BYTES = 16 * 2**20
+MAX_YAML_ALIASES = 100
+MAX_YAML_DEPTH = 50
+
+
+def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The file's UTF-8 text, without a byte-order mark and with plain newlines."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8.") from None
+    if len(text) > limit_bytes:
+        raise InputError(f"{path}: larger than the limit of {limit_bytes // 2**20} MiB.")
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    text = read_text(path)
+    try:
+        return _mapping(json.loads(text), path)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path}: the JSON is nested too deeply.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The YAML mapping in a file."""
+    text = read_text(path, 2**20)
+    try:
+        _check_yaml_limits(text, path)
+        return _mapping(yaml.safe_load(text), path)
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}: broken YAML{line}: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: broken YAML: {str(error).splitlines()[0]}.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write the file whole or not at all, making its folder if need be."""
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(text, encoding="utf-8", newline="")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write it: {error.strerror}.") from None
+
+
+def _check_yaml_limits(text: str, path: Path) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_YAML_DEPTH or aliases > MAX_YAML_ALIASES:
+            raise InputError(
+                f"{path}: past the limit of {MAX_YAML_DEPTH} levels of nesting or {MAX_YAML_ALIASES} aliases."
+            )
+
+
+def _mapping(value: object, path: Path) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        found = "nothing" if value is None else f"a {type(value).__name__}"
+        raise InputError(f"{path}: expected keys with values, but found {found}.")
+    return {str(key): item for key, item in value.items()}

@@ -1,0 +1,1 @@
+"""Devices, clusters and where ranks sit in them."""

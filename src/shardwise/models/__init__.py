@@ -1,0 +1,1 @@
+"""Architectures: reading them from configs, and the operators of their layers."""

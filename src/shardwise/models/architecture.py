@@ -1,0 +1,108 @@
+"""A decoder-only transformer, described by its shapes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+MAX_LAYERS = 4096
+MAX_WIDTH = 2**24  # of any hidden size, vocabulary, or count of heads or experts
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Attention:
+    """Multi-head or grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None  # tokens that a query sees, itself included; None is all
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["none", "head", "full"] = "none"  # over one head, or over the whole projection
+    sinks: bool = False  # one learned logit a head
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LatentAttention:
+    """Multi-head latent attention (MLA): keys and values expand from one low-rank vector."""
+
+    heads: int
+    q_rank: int | None  # None projects queries directly
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    v_dim: int
+    bias: bool = False  # on the down and output projections
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Mlp:
+    width: int
+    gated: bool
+    bias: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Moe:
+    experts: int
+    top_k: int
+    expert: Mlp
+    shared: Mlp | None = None  # all shared experts, as one MLP of their summed width
+    shared_gate: bool = False  # a learned scalar gate on the shared expert
+    router_bias: bool = False  # a trained bias; the score correction that balances load is not one
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Layer:
+    attention: Attention | LatentAttention
+    mlp: Mlp | Moe
+    norms: Literal["pre", "post", "both"] = "pre"  # before each block, after it, or both
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Routing:
+    """How a router scores and picks experts."""
+
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize_top_k: bool = True  # the chosen experts' weights sum to one
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    score_correction: bool = False  # balances load without an auxiliary loss
+    aux_loss: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Numerics:
+    """What changes a model's outputs but not its cost. Launch flags must still state it."""
+
+    activation: str = "silu"  # as transformers names it
+    norm_eps: float = 1e-5
+    zero_centered_norm: bool = False  # the norm's gain is 1 + weight
+    rope_theta: float = 10_000.0
+    rope_fraction: float = 1.0  # of a head's dimensions
+    rope_scaling: tuple[tuple[str, str | float], ...] = ()  # transformers' keys, with `rope_type`
+    routing: Routing = Routing()
+    quirks: tuple[str, ...] = ()  # the rest, in words: "soft-capped logits", "parallel residual"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Model:
+    name: str = field(compare=False)
+    family: str = field(compare=False)  # a Hugging Face `model_type`, or "megatron" when read from flags
+    hidden: int
+    vocab: int
+    layers: tuple[Layer, ...]
+    max_positions: int | None = None  # always known for learned positions
+    positions: Literal["rope", "learned", "alibi", "none"] = "rope"
+    norm: Literal["rms", "layer"] = "rms"
+    norm_bias: bool = False
+    tied_embeddings: bool = False
+    mtp_layers: int = 0  # multi-token prediction; each repeats the last layer, and reuses the head
+    attention_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    numerics: Numerics = Numerics()
+
+    @property
+    def moe(self) -> Moe | None:
+        """The model's mixture of experts; all of its sparse layers have the same one."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Moe)), None)

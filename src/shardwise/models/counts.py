@@ -1,0 +1,50 @@
+"""Parameters and FLOPs of a whole model."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardwise.models.architecture import Model
+from shardwise.models.operators import (
+    Operator,
+    Split,
+    attention_block,
+    embedding_block,
+    head_block,
+    mlp_block,
+    mtp_block,
+)
+
+
+def parameters(model: Model) -> int:
+    """As transformers counts them: no MTP layers, no vocabulary padding, a tied weight once."""
+    total = sum(count * operator.parameters for count, operator in _operators(model, Split()))
+    return round(total) - (model.vocab * model.hidden if model.tied_embeddings else 0)
+
+
+def active_parameters(model: Model) -> int:
+    """Parameters less the experts that a token is not routed to."""
+    experts = sum(count * op.parameters for count, op in _operators(model, Split()) if op.role == "expert")
+    idle_share = 1 - model.moe.top_k / model.moe.experts if model.moe else 0
+    return parameters(model) - round(experts * idle_share)
+
+
+def forward_flops(model: Model, seq_len: int) -> float:
+    """Matrix FLOPs of one sequence's forward pass, over attended tokens only, MTP layers included."""
+    split, last = Split(seq_len=seq_len), model.layers[-1]
+    draft = [
+        *mtp_block(model, split),
+        *attention_block(model, last, split),
+        *mlp_block(model, last, split),
+        *head_block(model, split),
+    ]
+    main = sum(count * operator.kernel.flops for count, operator in _operators(model, split))
+    return main + model.mtp_layers * sum(operator.kernel.flops for operator in draft)
+
+
+def _operators(model: Model, split: Split) -> Iterator[tuple[int, Operator]]:
+    """Each distinct operator outside the MTP layers, with how many times it occurs."""
+    for operator in (*embedding_block(model, split), *head_block(model, split)):
+        yield 1, operator
+    for layer, count in Counter(model.layers).items():
+        for operator in (*attention_block(model, layer, split), *mlp_block(model, layer, split)):
+            yield count, operator

@@ -1,0 +1,1 @@
+"""Training jobs: their layouts, time, memory and search."""

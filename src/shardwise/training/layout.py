@@ -1,0 +1,66 @@
+"""How a job is laid out on its devices."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Schedule = Literal["none", "gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipev"]
+Recompute = Literal["none", "selective", "full"]
+Precision = Literal["bf16", "fp16", "fp8", "fp32"]
+CpMode = Literal["ring", "a2a"]
+AttentionKernel = Literal["flash", "unfused"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Layout:
+    """Every choice that makes one way of running a job. `settings.py` says what each means."""
+
+    micro_batch: int = 1
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    cp: int = 1
+    cp_mode: CpMode = "ring"
+    ep: int = 1
+    etp: int = 1
+    dp: int = 1
+    zero: int = 0
+    shard_size: int = 1  # ranks that share one copy of what ZeRO shards; dp * cp unless hybrid, 1 at zero 0
+    sequence_parallel: bool = False
+    tp_overlap: bool = False
+    dp_overlap: bool = True
+    recompute: Recompute = "none"
+    recompute_layers: int | None = None  # a stage, dealt evenly over its chunks; None is all
+    attention: AttentionKernel = "flash"
+    precision: Precision = "bf16"
+    compile: bool = False
+    schedule: Schedule = "none"
+    stage_layers: tuple[int, ...] = ()  # layers of each of the pp * vpp chunks, in the model's order
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.pp * self.cp * self.dp
+
+    @property
+    def expert_dp(self) -> int:
+        """Copies of each expert."""
+        return max(1, self.tp * self.cp * self.dp // (self.ep * self.etp))
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether state is sharded within groups, and replicated across them."""
+        return self.zero > 0 and self.shard_size < self.dp * self.cp
+
+    def stage_of(self, chunk: int) -> int:
+        """The stage that holds a chunk. DualPipeV folds the model into a V; the others deal it round."""
+        if self.schedule == "dualpipev":
+            return min(chunk, 2 * self.pp - 1 - chunk)
+        return chunk % self.pp
+
+    def recomputed_layers(self, chunk: int, layers: int) -> int:
+        """How many of a chunk's first layers `full` recomputes."""
+        if self.recompute != "full":
+            return 0
+        if self.recompute_layers is None:
+            return layers
+        each, extra = divmod(self.recompute_layers, self.vpp)
+        return min(layers, each + (chunk // self.pp < extra))
