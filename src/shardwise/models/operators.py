@@ -75,7 +75,9 @@ def embedding_block(model: Model, split: Split) -> list[Operator]:
     lookup = Stream(3 * elements * split.element_bytes, launches=3)
     operators = [Operator("embedding", "row", lookup, model.vocab * model.hidden / split.tp)]
     if model.positions == "learned":
-        operators.append(Operator("positions", "pointwise", lookup, (model.max_positions or 0) * model.hidden))
+        operators.append(
+            Operator("positions", "pointwise", lookup, (model.max_positions or 0) * model.hidden)
+        )
     return operators
 
 
@@ -202,7 +204,9 @@ def _core(model: Model, core: Attend, split: Split, sinks: float) -> list[Operat
         Operator("core", "attention", Stream(2 * queries * core.v_dim * size)),
     ]
     if model.attention_dropout:
-        operators.append(Operator("core", "attention", Stream(scores * (2 * size + 1)), 0, scores * (size + 1)))
+        operators.append(
+            Operator("core", "attention", Stream(scores * (2 * size + 1)), 0, scores * (size + 1))
+        )
     return operators
 
 

@@ -1,0 +1,96 @@
+"""Built-in devices, and users' datasheets."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from shardwise.errors import InputError, nearest
+from shardwise.files import read_yaml
+from shardwise.hardware.device import MAX_DEVICES, Device
+from shardwise.validation import Size, Word, validate
+
+_Figure = Annotated[float, Field(ge=1e-3, le=1e6)]  # the bound catches bytes where gigabytes belong
+_Count = Annotated[Size, Field(le=MAX_DEVICES)]
+_REQUIRED = ("bf16_tflops", "hbm_gib", "hbm_gb_per_s", "intra_node_gb_per_s")
+
+
+class _Datasheet(TypedDict, total=False):
+    name: str
+    device: str  # another spelling of `name`
+    like: str
+    device_class: Annotated[Literal["ampere", "hopper", "blackwell", "cdna", "ascend", "generic"], Word]
+    bf16_tflops: _Figure
+    fp16_tflops: _Figure
+    fp32_tflops: _Figure
+    fp8_tflops: _Figure
+    int8_tops: _Figure
+    fp4_tflops: _Figure
+    hbm_gib: _Figure
+    hbm_gb_per_s: _Figure
+    intra_node_gb_per_s: _Figure
+    inter_node_gb_per_s: _Figure
+    host_link_gb_per_s: _Figure
+    devices_per_node: _Count
+    fast_domain_devices: _Count
+    mesh: bool
+    source: str
+    note: str
+
+
+def builtin_devices() -> list[Device]:
+    return list(dict.fromkeys(_by_name().values()))
+
+
+def load_device(spec: str) -> Device:
+    """A built-in device by name, or the datasheet at a path."""
+    path = Path(spec)
+    if spec.strip().lower() not in _by_name() and (path.suffix.lower() in (".yaml", ".yml") or "/" in spec):
+        return device_from_datasheet(read_yaml(path), path)
+    return _builtin(spec)
+
+
+def device_from_datasheet(sheet: Mapping[str, Any], path: Path) -> Device:
+    keyed = {str(key).strip().lower(): value for key, value in sheet.items()}
+    figures: dict[str, Any] = dict(validate(_Datasheet, keyed, lambda key: f"{path}: {key}"))
+    name = figures.pop("name", figures.pop("device", path.stem))
+    for remark in ("source", "note"):
+        figures.pop(remark, None)
+    if "like" in figures:
+        return replace(_builtin(figures.pop("like")), name=name, **figures)
+    if missing := [key for key in _REQUIRED if key not in figures]:
+        raise InputError(f"{path}: add {', '.join(missing)}, or `like:` with a built-in device.")
+    return Device(name=name, **figures)
+
+
+def to_datasheet(device: Device) -> str | dict[str, Any]:
+    """A built-in device's name, or else the figures that `device_from_datasheet` reads back."""
+    if _by_name().get(device.name) == device:
+        return device.name
+    return {key: value for key, value in asdict(device).items() if value is not None}
+
+
+def _builtin(name: str) -> Device:
+    known, wanted = _by_name(), name.strip().lower()
+    if wanted not in known:
+        variants = [other for other in known if wanted and other.startswith(wanted)]
+        hint = f" (nearest: {', '.join(variants[:4])})" if variants else nearest(wanted, known)
+        raise InputError(
+            f"Unknown device '{name}'{hint}; see `shardwise list devices`, or give a YAML datasheet."
+        )
+    return known[wanted]
+
+
+@cache
+def _by_name() -> dict[str, Device]:
+    devices: dict[str, Device] = {}
+    for name, entry in tomllib.loads(Path(__file__).with_name("devices.toml").read_text()).items():
+        aliases, like = entry.pop("aliases", []), entry.pop("like", None)
+        device = replace(devices[like], name=name, **entry) if like else Device(name=name, **entry)
+        devices |= dict.fromkeys([name, *aliases], device)
+    return devices

@@ -1,0 +1,64 @@
+"""An accelerator as its datasheet gives it, and a cluster of them."""
+
+from dataclasses import dataclass
+
+MAX_DEVICES = 2**20
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Device:
+    """Peak rates are dense. Link rates are 10^9 bytes a second, one way, for one device."""
+
+    name: str
+    device_class: str = "generic"  # devices of a class share constants until one is measured itself
+    bf16_tflops: float
+    fp16_tflops: float | None = None
+    fp32_tflops: float | None = None
+    fp8_tflops: float | None = None
+    int8_tops: float | None = None
+    fp4_tflops: float | None = None
+    hbm_gib: float
+    hbm_gb_per_s: float
+    intra_node_gb_per_s: float
+    inter_node_gb_per_s: float | None = None
+    host_link_gb_per_s: float | None = None
+    devices_per_node: int = 8
+    fast_domain_devices: int | None = None  # devices that the intra-node fabric joins; default a node
+    mesh: bool = False  # direct links with no switch, so a small group gets only its members' links
+
+    def peak_flops(self, dtype: str) -> float:
+        """Matrix FLOPs a second. Without a figure of its own, fp32 is taken as TF32: half of bf16."""
+        tflops = {
+            "fp16": self.fp16_tflops,
+            "fp32": self.fp32_tflops or self.bf16_tflops / 2,
+            "fp8": self.fp8_tflops,
+            "int8": self.int8_tops,
+            "fp4": self.fp4_tflops,
+        }.get(dtype)
+        return 1e12 * (tflops or self.bf16_tflops)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Cluster:
+    device: Device
+    devices: int
+    devices_per_node: int
+    inter_node_gbit_s: float  # for one device
+
+    @property
+    def fast_domain(self) -> int:
+        """How many consecutive ranks share the fast fabric."""
+        listed = self.device.fast_domain_devices or 0
+        return listed if listed > self.device.devices_per_node else self.devices_per_node
+
+
+def cluster_of(
+    device: Device, devices: int, devices_per_node: int | None = None, inter_node_gbit_s: float | None = None
+) -> Cluster:
+    """A cluster whose unstated figures are the datasheet's; failing that, 400 Gbit/s a device."""
+    return Cluster(
+        device=device,
+        devices=devices,
+        devices_per_node=devices_per_node or device.devices_per_node,
+        inter_node_gbit_s=inter_node_gbit_s or 8 * (device.inter_node_gb_per_s or 50),
+    )

@@ -1,0 +1,26 @@
+"""Where the ranks of a communication group sit."""
+
+from typing import NamedTuple
+
+from shardwise.hardware.device import Cluster
+
+
+class Group(NamedTuple):
+    """A group of ranks, of which `local` share each fast domain that it touches."""
+
+    ranks: int
+    local: int
+
+    @property
+    def domains(self) -> int:
+        return -(-self.ranks // self.local)
+
+
+def place(cluster: Cluster, ranks: int, stride: int) -> Group:
+    """The worst placed of the groups that tile the cluster, each with `ranks` members `stride` apart."""
+    domain, span = cluster.fast_domain, ranks * stride
+    if cluster.devices <= domain or domain % span == 0 or ranks == 1:
+        return Group(ranks, ranks)
+    if span < domain:  # groups do not line up with domains, so some straddle two
+        return Group(ranks, -(-ranks // 2))
+    return Group(ranks, min(ranks - 1, max(1, domain // stride)))

@@ -1,0 +1,130 @@
+"""What each training framework can run, and how it holds its tensors."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from shardwise.training.layout import CpMode, Recompute, Schedule
+
+FrameworkName = Literal["megatron", "mindspeed", "fsdp", "torchtitan", "deepspeed", "nanotron"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Framework:
+    name: FrameworkName
+
+    # What it runs.
+    parallelism: tuple[str, ...]  # of tp, pp, cp and ep
+    schedules: tuple[Schedule, ...] = ()
+    cp_modes: tuple[CpMode, ...] = ()
+    zero_stages: tuple[int, ...]
+    pipeline_zero_stages: tuple[int, ...] = ()  # those that work with pp
+    hybrid_zero_stages: tuple[int, ...] = ()  # those that can shard within groups
+    recompute: tuple[Recompute, ...] = ("none", "selective", "full")
+    recomputes_some_layers: bool = True
+    tp_overlap: bool = False
+    free_etp: bool = False  # whether etp can be something other than tp or 1
+    repeats_kv_heads: bool = False  # for all-to-all cp over more ranks than there are KV heads
+    uneven_stages: bool = True
+    compiles: bool = False
+
+    # Its defaults.
+    zero: int
+    dp_overlap: bool = True
+    stage_split: Literal["even", "ends", "flops"] = "even"  # see `stages.default_split`
+
+    # How it holds and computes things.
+    fp32_weights: bool = False  # the optimizer updates fp32 weights, which are cast for each use
+    fused: bool = True  # norms, activations and RoPE are single kernels without `compile`
+    selective: Literal["modules", "operators"] = "modules"  # see `blocks.py`
+    pads_vocab: bool = False  # to a multiple of 128 * tp
+    logit_bytes: int  # held at the loss's peak, for each logit
+
+
+_MEGATRON = Framework(
+    name="megatron",
+    parallelism=("tp", "pp", "cp", "ep"),
+    schedules=("1f1b", "interleaved"),
+    cp_modes=("ring", "a2a"),
+    zero_stages=(0, 1, 2, 3),
+    pipeline_zero_stages=(0, 1),
+    hybrid_zero_stages=(1, 3),
+    tp_overlap=True,
+    free_etp=True,
+    zero=1,
+    pads_vocab=True,
+    logit_bytes=6,  # 16-bit logits and their fp32 softmax, which becomes the gradient in place
+)
+
+FRAMEWORKS: dict[str, Framework] = {
+    framework.name: framework
+    for framework in (
+        _MEGATRON,
+        replace(
+            _MEGATRON,
+            name="mindspeed",
+            schedules=("1f1b", "interleaved", "dualpipev"),
+            zero_stages=(0, 1),
+            hybrid_zero_stages=(),
+            repeats_kv_heads=True,
+        ),
+        Framework(
+            name="fsdp",
+            parallelism=(),
+            zero_stages=(0, 2, 3),
+            hybrid_zero_stages=(2, 3),
+            recompute=("none", "full"),
+            compiles=True,
+            zero=3,
+            fp32_weights=True,
+            fused=False,
+            logit_bytes=12,  # an fp32 log-softmax, its gradient, and the gradient of its input
+        ),
+        Framework(
+            name="torchtitan",
+            parallelism=("tp", "pp", "cp", "ep"),
+            schedules=("gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipev"),
+            cp_modes=("ring",),
+            zero_stages=(0, 2, 3),
+            pipeline_zero_stages=(0, 2, 3),
+            hybrid_zero_stages=(2, 3),
+            recomputes_some_layers=False,
+            tp_overlap=True,
+            compiles=True,
+            zero=3,
+            stage_split="ends",
+            fp32_weights=True,
+            fused=False,
+            selective="operators",
+            logit_bytes=12,
+        ),
+        Framework(
+            name="deepspeed",
+            parallelism=("tp", "pp", "cp", "ep"),
+            schedules=("1f1b",),
+            cp_modes=("a2a",),
+            zero_stages=(0, 1, 2, 3),
+            pipeline_zero_stages=(0, 1),
+            hybrid_zero_stages=(3,),
+            repeats_kv_heads=True,
+            uneven_stages=False,
+            zero=0,
+            dp_overlap=False,
+            pads_vocab=True,
+            logit_bytes=6,
+        ),
+        Framework(
+            name="nanotron",
+            parallelism=("tp", "pp"),
+            schedules=("gpipe", "1f1b"),
+            zero_stages=(0, 1),
+            pipeline_zero_stages=(0, 1),
+            recompute=("none", "full"),
+            recomputes_some_layers=False,
+            uneven_stages=False,
+            zero=0,
+            stage_split="flops",
+            fused=False,
+            logit_bytes=12,
+        ),
+    )
+}

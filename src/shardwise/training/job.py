@@ -1,0 +1,34 @@
+"""What is to be trained, on what: everything that a layout does not choose."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardwise.hardware.device import Cluster
+from shardwise.models.architecture import Layer, Model
+from shardwise.training.frameworks import Framework
+from shardwise.training.layout import Layout
+
+NEWEST_YEAR = 2026
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    model: Model
+    cluster: Cluster
+    framework: Framework
+    seq_len: int
+    global_batch: int
+    year: int = NEWEST_YEAR
+
+    @cached_property
+    def layer_kinds(self) -> tuple[Layer, ...]:
+        """The model's distinct layers, in order of first use."""
+        return tuple(dict.fromkeys(self.model.layers))
+
+    def micro_batches(self, layout: Layout) -> int:
+        """Micro-batches that each data-parallel replica runs in a step."""
+        return -(-self.global_batch // (layout.dp * layout.micro_batch))
+
+    def padded_vocab(self, tp: int) -> int:
+        multiple = 128 * tp if self.framework.pads_vocab else 1
+        return -(-self.model.vocab // multiple) * multiple

@@ -1,0 +1,76 @@
+"""From the settings that a user gave to a whole job and layout."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardwise.errors import InputError, flag
+from shardwise.hardware.device import Device, cluster_of
+from shardwise.models.architecture import Model
+from shardwise.training.frameworks import FRAMEWORKS
+from shardwise.training.job import NEWEST_YEAR, Job
+from shardwise.training.layout import Layout
+from shardwise.training.settings import MAX_CHUNKS, Settings
+from shardwise.training.stages import default_split
+
+
+def require(settings: Mapping[str, Any], *names: str) -> None:
+    if missing := [flag(name) for name in names if name not in settings]:
+        raise InputError(f"Missing {' and '.join(missing)}.")
+
+
+def resolve_job(model: Model, device: Device, settings: Settings) -> Job:
+    require(settings, "devices", "seq_len", "global_batch")
+    return Job(
+        model=replace(model, vocab=settings.get("vocab_size", model.vocab)),
+        cluster=cluster_of(
+            device, settings["devices"], settings.get("devices_per_node"), settings.get("inter_node_gbit_s")
+        ),
+        framework=FRAMEWORKS[settings.get("framework", "megatron")],
+        seq_len=settings["seq_len"],
+        global_batch=settings["global_batch"],
+        year=settings.get("year", NEWEST_YEAR),
+    )
+
+
+def resolve_layout(job: Job, settings: Settings) -> Layout:
+    """The layout with the framework's defaults for what is unset. `rules` says whether it can run.
+
+    A switch that has nothing to act on, such as tp_overlap without tp, is turned off.
+    """
+    framework, get = job.framework, settings.get
+    tp, pp, cp = get("tp", 1), get("pp", 1), get("cp", 1)
+    dp = get("dp", max(1, job.cluster.devices // (tp * pp * cp)))
+    zero = get("zero", framework.zero)
+    given_split = tuple(get("stage_layers", ()))
+    vpp = get("vpp", max(2 if get("schedule") in ("interleaved", "dualpipev") else 1, len(given_split) // pp))
+    schedule = get("schedule", "interleaved" if vpp > 1 else "1f1b")
+    precision = get("precision", "bf16")
+    recompute_layers = get("recompute_layers")
+    layout = Layout(
+        micro_batch=get("micro_batch", 1),
+        tp=tp,
+        pp=pp,
+        vpp=vpp,
+        cp=cp,
+        cp_mode=get("cp_mode", framework.cp_modes[0] if framework.cp_modes else "ring") if cp > 1 else "ring",
+        ep=get("ep", 1),
+        etp=get("etp", tp) if job.model.moe else tp,
+        dp=dp,
+        zero=zero,
+        shard_size=get("shard_size", dp * cp if zero else 1),
+        sequence_parallel=tp > 1 and get("sequence_parallel", True),
+        tp_overlap=tp > 1 and get("tp_overlap", False),
+        dp_overlap=get("dp_overlap", framework.dp_overlap),
+        recompute=get("recompute", "full" if recompute_layers else "none"),
+        attention=get("attention", "unfused" if precision == "fp32" else "flash"),
+        precision=precision,
+        compile=get("compile", False),
+        schedule=schedule if pp > 1 else "none",
+        stage_layers=given_split or default_split(job, min(pp * vpp, MAX_CHUNKS)),
+    )
+    if recompute_layers == 0:
+        return replace(layout, recompute="none") if layout.recompute == "full" else layout
+    if layout.recompute == "full" and (recompute_layers or 0) >= vpp * max(layout.stage_layers):
+        return layout
+    return replace(layout, recompute_layers=recompute_layers)

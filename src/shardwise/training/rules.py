@@ -1,0 +1,240 @@
+"""Why a layout cannot run. Each rule is checked here and nowhere else.
+
+The rules come in groups, in the order that the search fixes its choices, so that it can ask about a
+layout that is only partly chosen.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from shardwise.models.architecture import Attention, Mlp
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+from shardwise.training.settings import MAX_CHUNKS
+
+
+def refusal(job: Job, layout: Layout) -> str | None:
+    """The first reason why the layout cannot be built, or None. See also `schedule_faults`."""
+    groups = (arithmetic_faults, job_faults, layer_faults, grid_faults, state_faults, pipeline_faults)
+    faults = chain.from_iterable(group(job, layout) for group in (*groups, recompute_faults, stage_faults))
+    return next(faults, None)
+
+
+def arithmetic_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """What makes a layout meaningless, whichever framework runs it."""
+    devices, model = job.cluster.devices, job.model
+    tp, pp, vpp, cp, ep, etp = layout.tp, layout.pp, layout.vpp, layout.cp, layout.ep, layout.etp
+    if devices % (tp * pp * cp):
+        yield (
+            f"tp {tp} * pp {pp} * cp {cp} = {tp * pp * cp} does not divide {devices} devices; "
+            f"make --devices a multiple of {tp * pp * cp}."
+        )
+    if layout.devices != devices:
+        yield f"dp is {layout.dp}, but {devices} devices / (tp {tp} * pp {pp} * cp {cp}) is {devices // (tp * pp * cp)}."
+    if layout.dp * layout.micro_batch > job.global_batch:
+        yield _batch_fault(job, layout)
+    if ep > 1 and not model.moe:
+        yield f"ep is {ep}, but {model.name} has no experts; leave ep at 1."
+    if model.moe and ep * etp > devices // pp:
+        yield _expert_grid_fault(job, layout)
+    if layout.shard_size > layout.dp * cp:
+        yield _shard_fault(layout)
+    if pp * vpp > MAX_CHUNKS:
+        yield f"pp {pp} * vpp {vpp} is past the limit of {MAX_CHUNKS} chunks."
+    yield from schedule_shape_faults(job, layout)
+    if len(layout.stage_layers) != pp * vpp:
+        yield f"stage_layers has {len(layout.stage_layers)} entries, but pp {pp} * vpp {vpp} is {pp * vpp}."
+    if sum(layout.stage_layers) != len(model.layers):
+        yield f"stage_layers sums to {sum(layout.stage_layers)}, but {model.name} has {len(model.layers)} layers."
+
+
+def schedule_shape_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """The shapes for which a schedule is not defined."""
+    schedule, pp, vpp = layout.schedule, layout.pp, layout.vpp
+    if pp == 1 and vpp > 1:
+        yield f"vpp is {vpp}, but there is no pipeline; set pp above 1."
+    if (pp == 1) != (schedule == "none"):
+        yield f"schedule {schedule} does not go with pp {pp}; `none` is the schedule of pp 1, and only of that."
+    if vpp > 1 and schedule in ("gpipe", "1f1b"):
+        yield f"schedule {schedule} runs one chunk a stage, not vpp {vpp}; use interleaved."
+    if vpp == 1 and schedule == "interleaved":
+        yield "schedule interleaved needs vpp of 2 or more, not 1."
+    if schedule == "dualpipev" and vpp != 2:
+        yield f"schedule dualpipev runs two chunks a stage, not vpp {vpp}."
+    if schedule == "dualpipev" and (count := job.micro_batches(layout)) < 2 * pp:
+        yield f"dualpipev needs 2 * pp = {2 * pp} micro-batches a step, not {count}; raise the global batch."
+
+
+def schedule_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """A schedule that the framework lacks. `estimate` still prices it, to show what it would gain."""
+    framework = job.framework
+    if layout.pp > 1 and layout.schedule not in framework.schedules:
+        yield f"{framework.name} has no {layout.schedule} schedule; it runs {_either(framework.schedules)}."
+
+
+def job_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """What no choice of layout can mend."""
+    device, model, framework = job.cluster.device, job.model, job.framework
+    if layout.precision == "fp8" and not device.fp8_tflops:
+        yield f"{device.name} has no fp8 arithmetic; use --precision bf16."
+    if model.positions == "learned" and job.seq_len > (model.max_positions or 0):
+        yield f"seq_len is {job.seq_len}, but {model.name} has {model.max_positions} learned positions."
+    if layout.compile and not framework.compiles:
+        yield f"{framework.name} has no compile switch; leave compile off."
+    if layout.precision == "fp32" and layout.attention == "flash":
+        yield "flash attention has no fp32 kernel; use --attention unfused."
+
+
+def layer_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """How one layer is cut: tp, cp, ep, etp and their switches."""
+    framework, model, tp = job.framework, job.model, layout.tp
+    for name, ranks in (("tp", tp), ("cp", layout.cp), ("ep", layout.ep)):
+        if ranks > 1 and name not in framework.parallelism:
+            yield _lacks(job, name, ranks)
+    for layer in job.layer_kinds:
+        attention = layer.attention
+        if attention.heads % tp:
+            yield f"tp {tp} does not divide the {attention.heads} attention heads of {model.name}."
+        if isinstance(attention, Attention) and attention.kv_heads % tp:
+            yield f"tp {tp} does not divide the {attention.kv_heads} KV heads of {model.name}."
+        mlp = layer.mlp if isinstance(layer.mlp, Mlp) else layer.mlp.shared
+        if mlp and mlp.width % tp:
+            yield f"tp {tp} does not divide the MLP width {mlp.width} of {model.name}."
+    if layout.sequence_parallel and job.seq_len % (tp * layout.cp):
+        yield f"sequence_parallel needs tp {tp} * cp {layout.cp} to divide seq_len {job.seq_len}."
+    if layout.tp_overlap and not framework.tp_overlap:
+        yield f"{framework.name} cannot overlap tp traffic; leave tp_overlap off."
+    if layout.tp_overlap and not layout.sequence_parallel:
+        yield "tp_overlap needs sequence_parallel."
+    if layout.cp > 1:
+        yield from _context_faults(job, layout)
+    yield from _expert_faults(job, layout)
+
+
+def _context_faults(job: Job, layout: Layout) -> Iterator[str]:
+    framework, tp, cp = job.framework, layout.tp, layout.cp
+    if layout.cp_mode not in framework.cp_modes:
+        yield f"{framework.name} has no cp_mode {layout.cp_mode}; use {_either(framework.cp_modes)}."
+    if job.seq_len % (2 * cp):
+        yield f"cp {cp} cuts a sequence into {2 * cp} pieces, which does not divide seq_len {job.seq_len}."
+    if layout.attention != "flash":
+        yield f"cp {cp} needs flash attention."
+    if job.model.positions == "alibi":
+        yield f"cp {cp} does not work with the ALiBi positions of {job.model.name}."
+    for attention in (layer.attention for layer in job.layer_kinds):
+        grouped = attention if isinstance(attention, Attention) else None
+        if layout.cp_mode == "ring":
+            if grouped and (grouped.sinks or (grouped.window or job.seq_len) < job.seq_len):
+                yield f"ring cp cannot run the sliding windows or sinks of {job.model.name}; use cp_mode a2a."
+        elif attention.heads % (tp * cp):
+            yield f"a2a needs tp {tp} * cp {cp} to divide the {attention.heads} attention heads."
+        elif grouped and grouped.kv_heads % (tp * cp) and not framework.repeats_kv_heads:
+            yield f"a2a needs tp {tp} * cp {cp} to divide the {grouped.kv_heads} KV heads; use cp_mode ring."
+
+
+def _expert_faults(job: Job, layout: Layout) -> Iterator[str]:
+    moe, tp, ep, etp = job.model.moe, layout.tp, layout.ep, layout.etp
+    if not moe:
+        return
+    if moe.experts % ep:
+        yield f"ep {ep} does not divide the {moe.experts} experts of {job.model.name}."
+    if moe.expert.width % etp:
+        yield f"etp {etp} does not divide the expert width {moe.expert.width}."
+    if tp > 1 and not layout.sequence_parallel:
+        yield f"a mixture of experts with tp {tp} needs sequence_parallel."
+    if etp > 1 and moe.expert.bias and job.framework.free_etp:
+        yield f"{job.framework.name} cannot split experts that have biases over etp {etp}; use --etp 1."
+    if etp != tp and not job.framework.free_etp and (etp > 1 or ep % tp):
+        yield f"{job.framework.name} needs etp equal to tp {tp}, or 1 with ep a multiple of tp; etp is {etp}."
+
+
+def grid_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """How the ranks and the batch divide: pp, dp and the micro-batch."""
+    if layout.pp > 1 and "pp" not in job.framework.parallelism:
+        yield _lacks(job, "pp", layout.pp)
+    if job.global_batch % (layout.dp * layout.micro_batch):
+        yield _batch_fault(job, layout)
+    if job.model.moe and (job.cluster.devices // layout.pp) % (layout.ep * layout.etp):
+        yield _expert_grid_fault(job, layout)
+
+
+def state_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """How weights, gradients and optimizer state are sharded."""
+    framework, zero = job.framework, layout.zero
+    if zero not in framework.zero_stages:
+        yield f"{framework.name} has no zero {zero}; use {_either(framework.zero_stages)}."
+    if layout.pp > 1 and zero not in framework.pipeline_zero_stages:
+        yield f"{framework.name} cannot run zero {zero} with pp {layout.pp}; use {_either(framework.pipeline_zero_stages)}."
+    if zero > 1 and not layout.dp_overlap and framework.dp_overlap:
+        yield f"{framework.name} always overlaps dp traffic at zero {zero}; leave dp_overlap on."
+    if zero == 0 and layout.shard_size > 1:
+        yield f"shard_size is {layout.shard_size}, but zero 0 shards nothing."
+    if layout.hybrid:
+        copies, rest = divmod(layout.dp * layout.cp, layout.shard_size)
+        if rest or layout.shard_size == 1:
+            yield _shard_fault(layout)
+        if zero not in framework.hybrid_zero_stages:
+            yield f"{framework.name} has no hybrid sharding at zero {zero}; leave shard_size unset."
+        if job.model.moe and layout.expert_dp % copies:
+            yield f"shard_size {layout.shard_size} makes {copies} groups, which cannot share {layout.expert_dp} copies of each expert."
+
+
+def pipeline_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """The schedule and the chunks a stage."""
+    pp, vpp, layers, count = layout.pp, layout.vpp, len(job.model.layers), job.micro_batches(layout)
+    if pp * vpp > layers + 2:
+        yield f"pp {pp} * vpp {vpp} makes {pp * vpp} chunks, too many for {layers} layers."
+    if vpp > 1 and layout.schedule != "dualpipev" and count % pp:
+        yield (
+            f"interleaving needs pp {pp} to divide the {count} micro-batches of a step "
+            f"(global_batch {job.global_batch} / dp {layout.dp} / micro_batch {layout.micro_batch})."
+        )
+    if job.framework.stage_split == "even" and not job.framework.uneven_stages and layers % pp:
+        yield f"{job.framework.name} needs pp {pp} to divide the {layers} layers."
+
+
+def recompute_faults(job: Job, layout: Layout) -> Iterator[str]:
+    framework, count = job.framework, layout.recompute_layers
+    if layout.recompute not in framework.recompute:
+        yield f"{framework.name} has no {layout.recompute} recompute; use {_either(framework.recompute)}."
+    if count is None:
+        return
+    if layout.recompute != "full":
+        yield f"recompute_layers {count} needs recompute full, not {layout.recompute}."
+    if not framework.recomputes_some_layers:
+        yield f"{framework.name} recomputes all layers or none; leave recompute_layers unset."
+    if count % layout.vpp:
+        yield f"each chunk recomputes as many layers, so vpp {layout.vpp} must divide recompute_layers {count}."
+
+
+def stage_faults(job: Job, layout: Layout) -> Iterator[str]:
+    """The layers of each chunk. Only the ends, which hold the embedding and the loss, may have none."""
+    if 0 in layout.stage_layers[1:-1]:
+        yield f"stage_layers leaves chunk {layout.stage_layers.index(0, 1) + 1} of {len(layout.stage_layers)} empty."
+
+
+def _either(choices: tuple[object, ...]) -> str:
+    return " or ".join(map(str, choices))
+
+
+def _lacks(job: Job, name: str, ranks: int) -> str:
+    return f"{name} is {ranks}, but {job.framework.name} has no {name}; use another --framework."
+
+
+def _batch_fault(job: Job, layout: Layout) -> str:
+    return (
+        f"dp {layout.dp} * micro_batch {layout.micro_batch} = {layout.dp * layout.micro_batch} "
+        f"does not divide global_batch {job.global_batch}."
+    )
+
+
+def _expert_grid_fault(job: Job, layout: Layout) -> str:
+    return (
+        f"ep {layout.ep} * etp {layout.etp} = {layout.ep * layout.etp} does not divide a stage's "
+        f"{job.cluster.devices // layout.pp} devices; make --devices a multiple of "
+        f"{layout.ep * layout.etp * layout.pp}."
+    )
+
+
+def _shard_fault(layout: Layout) -> str:
+    return f"shard_size {layout.shard_size} must be above 1 and divide dp {layout.dp} * cp {layout.cp}."

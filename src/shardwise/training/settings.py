@@ -1,0 +1,103 @@
+"""The settings of a training job. Each has one name as a flag, a key, a column and an argument."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from shardwise.hardware.device import MAX_DEVICES
+from shardwise.models.architecture import MAX_LAYERS, MAX_WIDTH
+from shardwise.training.frameworks import FrameworkName
+from shardwise.training.layout import AttentionKernel, CpMode, Precision, Recompute, Schedule
+from shardwise.validation import Amount, Items, Size, Word
+
+MAX_SEQ_LEN = 2**24
+MAX_BATCH = 2**24
+MAX_CHUNKS = 1024  # pp * vpp
+
+_Ranks = Annotated[Size, Field(le=MAX_DEVICES)]
+_Batch = Annotated[Size, Field(le=MAX_BATCH)]
+_Chunks = Annotated[Size, Field(le=MAX_CHUNKS)]
+_Layers = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
+_Precision = Annotated[Precision, Word]
+
+
+class JobSettings(TypedDict, total=False):
+    """What is trained, and how it is computed. `plan` never changes these."""
+
+    framework: Annotated[
+        FrameworkName, Word, Field(description="Decides which layouts run; megatron if unset.")
+    ]
+    year: Annotated[int, Field(ge=2018, le=2100, description="Age of the software; the newest if unset.")]
+    devices_per_node: Annotated[_Ranks, Field(description="The datasheet's if unset.")]
+    inter_node_gbit_s: Annotated[
+        float, Field(ge=1e-3, le=1e5, description="Network rate of one device; the datasheet's if unset.")
+    ]
+    seq_len: Annotated[Size, Field(le=MAX_SEQ_LEN, description="Tokens in a sequence.")]
+    global_batch: Annotated[_Batch, Field(description="Sequences in a step.")]
+    vocab_size: Annotated[Size, Field(le=MAX_WIDTH, description="Replaces the model's vocabulary size.")]
+    attention: Annotated[AttentionKernel, Word, Field(description="The attention kernel; flash if unset.")]
+    compile: Annotated[bool, Field(description="Whether torch.compile fuses the small operators.")]
+    tokens: Annotated[Amount, Field(description="Tokens in the whole run, such as 15T: gives its days.")]
+
+
+class LayoutSettings(TypedDict, total=False):
+    """The choices that `plan` searches, unless they are given."""
+
+    micro_batch: Annotated[_Batch, Field(description="Sequences in a micro-batch.")]
+    tp: Annotated[_Ranks, Field(description="Tensor-parallel ranks.")]
+    pp: Annotated[_Chunks, Field(description="Pipeline stages.")]
+    vpp: Annotated[_Chunks, Field(description="Chunks of the model that a stage holds.")]
+    cp: Annotated[_Ranks, Field(description="Context-parallel ranks.")]
+    cp_mode: Annotated[CpMode, Word, Field(description="Pass keys round a ring, or trade tokens for heads.")]
+    ep: Annotated[_Ranks, Field(description="Expert-parallel ranks.")]
+    etp: Annotated[_Ranks, Field(description="Tensor-parallel ranks within an expert; tp if unset.")]
+    dp: Annotated[_Ranks, Field(description="Data-parallel ranks: always devices / (tp * pp * cp).")]
+    zero: Annotated[
+        int, Field(ge=0, le=3, description="Shard the optimizer (1), gradients too (2), weights too (3).")
+    ]
+    shard_size: Annotated[
+        _Ranks, Field(description="Hybrid sharding: ranks to shard over; dp * cp if unset.")
+    ]
+    sequence_parallel: Annotated[bool, Field(description="Split norms and residuals over tp too.")]
+    tp_overlap: Annotated[bool, Field(description="Hide tp traffic behind its matmuls (MC2 on MindSpeed).")]
+    dp_overlap: Annotated[bool, Field(description="Hide dp traffic behind compute.")]
+    recompute: Annotated[Recompute, Word, Field(description="Activations to recompute in backward.")]
+    recompute_layers: Annotated[
+        _Layers, Field(description="Layers a stage that full recomputes; all if unset.")
+    ]
+    schedule: Annotated[Schedule, Word, Field(description="The pipeline schedule.")]
+    stage_layers: Annotated[
+        Sequence[_Layers],
+        Items,
+        Field(description="Layers in each of the pp * vpp chunks, such as 19,21,21,19."),
+    ]
+
+
+class Settings(JobSettings, LayoutSettings, total=False):
+    """One layout on one cluster."""
+
+    device: Annotated[str, Field(description="A built-in device, or a YAML datasheet.")]
+    devices: Annotated[_Ranks, Field(description="Devices in the cluster.")]
+    precision: Annotated[_Precision, Field(description="bf16 if unset.")]
+    price_per_device_hour: Annotated[Amount, Field(description="With tokens, gives the run's cost.")]
+
+
+class PlanSettings(JobSettings, LayoutSettings, total=False):
+    """A search, perhaps over several clusters and precisions."""
+
+    device: Annotated[
+        Sequence[str] | str, Field(description="A built-in device or a YAML datasheet; repeat to compare.")
+    ]
+    devices: Annotated[Sequence[_Ranks] | _Ranks, Items, Field(description="Devices; repeat to compare.")]
+    precision: Annotated[
+        Sequence[_Precision] | _Precision, Items, Field(description="bf16 if unset; repeat to compare.")
+    ]
+    price_per_device_hour: Annotated[
+        Sequence[Amount] | Amount, Items, Field(description="One price, or one for each device type.")
+    ]
+    top: Annotated[Size, Field(le=100, description="How many layouts to show; 5 if unset.")]
+    headroom_gib: Annotated[
+        float, Field(ge=0, le=1e6, description="Memory that a layout must leave free on every device.")
+    ]

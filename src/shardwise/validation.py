@@ -1,0 +1,73 @@
+"""Checking users' values against a schema, with one sentence for the first fault."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from shardwise.errors import InputError, nearest
+
+Schema = TypeVar("Schema")
+
+_SUFFIXED = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbgt]?)")
+
+
+def _with_suffixes(units: Mapping[str, int]) -> BeforeValidator:
+    def expand(value: object) -> object:
+        if isinstance(value, bool):
+            return str(value)  # so that it is refused, not taken as 0 or 1
+        match = _SUFFIXED.fullmatch(value.strip().lower()) if isinstance(value, str) else None
+        if match and (not match[2] or match[2] in units):
+            return float(match[1]) * units.get(match[2], 1)
+        return value
+
+    return BeforeValidator(expand)
+
+
+def _word(value: object) -> object:
+    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+
+
+def _items(value: object) -> object:
+    if isinstance(value, str):
+        return [item for item in re.split(r"[,\s]+", value.strip("[]() ")) if item]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Word = BeforeValidator(_word)  # a choice, in any letter case
+Items = BeforeValidator(_items)  # a list, one value, or values between commas
+Size = Annotated[int, _with_suffixes({"k": 2**10, "m": 2**20}), Field(gt=0)]  # 8k is 8,192
+Amount = Annotated[
+    float,
+    _with_suffixes({"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}),
+    Field(gt=0, le=1e18, allow_inf_nan=False),
+]  # 15T is 15e12
+
+
+def validate(schema: type[Schema], data: Mapping[str, Any], place: Callable[[str], str]) -> Schema:
+    """`data` as the TypedDict `schema`, without its None values. `place` names a key in a message."""
+    known = schema.__annotations__
+    for key in data:
+        if key not in known:
+            raise InputError(f"{place(key)} is not a known setting{nearest(key, known)}.")
+    try:
+        checked: Schema = _adapter(schema).validate_python(  # type: ignore[arg-type]
+            {key: value for key, value in data.items() if value is not None}
+        )
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = str(fault["loc"][0])
+        if fault["type"] == "missing":
+            raise InputError(f"{place(key)} is missing.") from None
+        shown = data[key] if isinstance(data[key], str | int | float) else fault["input"]
+        shown = str(shown)[:60] if isinstance(shown, str | int | float) else f"a {type(shown).__name__}"
+        reason = re.sub(r"^(Input|Value error,) ", "", fault["msg"]).split(", unable")[0].split(", got")[0]
+        raise InputError(f"{place(key)} is {shown or 'empty'}, but {reason}.") from None
+    return checked
+
+
+@cache
+def _adapter(schema: type) -> TypeAdapter[Any]:
+    return TypeAdapter(schema)
