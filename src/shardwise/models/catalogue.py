@@ -1,0 +1,114 @@
+"""From what a user calls a model to its config: a built-in name, a path or a Hugging Face id."""
+
+import copy
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.errors import InputError, nearest
+from shardwise.files import read_json
+from shardwise.models.architecture import Model
+from shardwise.models.huggingface import model_from_config
+
+CONFIG_FILE = "config.json"
+_HUB_ID = re.compile(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+_NOT_IN_HUB_ID = re.compile(r"--|\.\.|\.(git|json|ya?ml)$", re.IGNORECASE)
+
+
+def builtin_names() -> list[str]:
+    return list(_builtins())
+
+
+def hub_id(name: str) -> str | None:
+    """A built-in model's Hugging Face id; None for one that has none, and for any other name."""
+    builtin = _builtin_name(name)
+    return _builtins()[builtin].get("hub_id") if builtin else None
+
+
+def load_model(spec: str, folder: Path | None = None) -> Model:
+    """The model that `find_config` finds."""
+    name, config = find_config(spec, folder)
+    return replace(model_from_config(config, spec), name=name)
+
+
+def find_config(spec: str, folder: Path | None = None) -> tuple[str, dict[str, Any]]:
+    """A name to show and a config, from the first of these that `spec` is.
+
+    The stem of a JSON file in `folder`; a built-in name or its hub id; a config file or a folder that
+    holds one; a Hugging Face id. Only the last uses the network.
+    """
+    if not spec.strip():
+        raise InputError("The model's name is empty; give a built-in name, a config.json or a hub id.")
+    files = _json_files(folder) if folder else {}
+    stem = spec if spec in files else next((stem for stem in files if stem.lower() == spec.lower()), None)
+    if stem:
+        return stem, read_json(files[stem])
+    if builtin := _builtin_name(spec):
+        return builtin, copy.deepcopy(_builtins()[builtin]["config"])
+    if path := _config_path(spec):
+        return path.parent.resolve().name if path.name == CONFIG_FILE else path.stem, read_json(path)
+    if _HUB_ID.fullmatch(spec) and not _NOT_IN_HUB_ID.search(spec):
+        return spec, read_json(_download(spec))
+    if "/" in spec or spec.endswith(".json"):
+        raise InputError(f"{spec}: no such file or folder; give the path of a {CONFIG_FILE} or its folder.")
+    raise InputError(
+        f"{spec}: no such model{nearest(spec, [*files, *_builtins()])}; give a name from "
+        f"`shardwise list models`, a {CONFIG_FILE} or a Hugging Face id such as Qwen/Qwen3-4B."
+    )
+
+
+@cache
+def _builtins() -> dict[str, dict[str, Any]]:
+    text = Path(__file__).with_name("catalogue.yaml").read_text(encoding="utf-8")
+    return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+
+
+def _builtin_name(spec: str) -> str | None:
+    for name, entry in _builtins().items():
+        if spec.lower() in (name, entry.get("hub_id", name).lower()):
+            return name
+    return None
+
+
+def _json_files(folder: Path) -> dict[str, Path]:
+    try:
+        return {path.stem: path for path in sorted(folder.iterdir()) if path.suffix == ".json"}
+    except OSError as error:
+        raise InputError(f"{folder}: cannot list the models in it: {error.strerror}.") from None
+
+
+def _config_path(spec: str) -> Path | None:
+    try:
+        path = Path(spec).expanduser()
+        if not path.is_dir():
+            return path if path.exists() else None
+        if (path / CONFIG_FILE).exists():
+            return path / CONFIG_FILE
+    except OSError as error:
+        raise InputError(f"{spec}: cannot read it: {error.strerror}.") from None
+    except RuntimeError:  # "~name" for a user who does not exist
+        return None
+    raise InputError(f"{spec}: this folder has no {CONFIG_FILE}; give the config file's path.")
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, CONFIG_FILE))
+    except errors.GatedRepoError:
+        cause = "this Hugging Face model is gated; accept its licence there and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        hint = nearest(repository.partition("/")[2], _builtins())
+        cause = f"no such path or public Hugging Face model{hint}; check the name, or set HF_TOKEN"
+    except errors.LocalEntryNotFoundError:
+        cause = "no such path, and Hugging Face is out of reach or refuses it; check the name and the network"
+    except errors.EntryNotFoundError:
+        cause = f"this Hugging Face repository has no {CONFIG_FILE}; name one in transformers' format"
+    except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        cause = f"the download from Hugging Face failed ({type(error).__name__}); try again"
+    raise InputError(f"{repository}: {cause}, or give the path of its {CONFIG_FILE}.")

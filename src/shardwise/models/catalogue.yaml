@@ -1,0 +1,165 @@
+# Built-in models, in Hugging Face's keys. A key that is left out takes its family's default.
+# `<<` starts from an earlier model. Names are lower case.
+
+llama-2-7b:
+  hub_id: meta-llama/Llama-2-7b-hf
+  config: {
+    model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 11008,
+    num_attention_heads: 32, vocab_size: 32000, max_position_embeddings: 4096, rms_norm_eps: 1.0e-5}
+llama-3.1-8b:
+  hub_id: meta-llama/Llama-3.1-8B
+  config: &llama3 {
+    model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 14336,
+    num_attention_heads: 32, num_key_value_heads: 8, vocab_size: 128256,
+    max_position_embeddings: 131072, rms_norm_eps: 1.0e-5, rope_theta: 500000.0,
+    rope_scaling: &llama3_rope {
+      rope_type: llama3, factor: 8.0, low_freq_factor: 1.0, high_freq_factor: 4.0,
+      original_max_position_embeddings: 8192}}
+llama-3.1-70b:
+  hub_id: meta-llama/Llama-3.1-70B
+  config: {
+    <<: *llama3, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672, num_attention_heads: 64}
+llama-3.1-405b:
+  hub_id: meta-llama/Llama-3.1-405B
+  config: {
+    <<: *llama3, num_hidden_layers: 126, hidden_size: 16384, intermediate_size: 53248,
+    num_attention_heads: 128}
+llama-3.2-1b:
+  hub_id: meta-llama/Llama-3.2-1B
+  config: {
+    <<: *llama3, num_hidden_layers: 16, hidden_size: 2048, intermediate_size: 8192,
+    tie_word_embeddings: true, rope_scaling: {<<: *llama3_rope, factor: 32.0}}
+
+mistral-7b:
+  hub_id: mistralai/Mistral-7B-v0.1
+  config: &mistral {
+    model_type: mistral, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 14336,
+    num_attention_heads: 32, num_key_value_heads: 8, sliding_window: 4096, vocab_size: 32000,
+    max_position_embeddings: 32768, rms_norm_eps: 1.0e-5}
+mixtral-8x7b:
+  hub_id: mistralai/Mixtral-8x7B-v0.1
+  config: &mixtral {
+    <<: *mistral, model_type: mixtral, sliding_window: null, rope_theta: 1000000.0,
+    num_local_experts: 8, num_experts_per_tok: 2, router_aux_loss_coef: 0.02}
+mixtral-8x22b:
+  hub_id: mistralai/Mixtral-8x22B-v0.1
+  config: {
+    <<: *mixtral, num_hidden_layers: 56, hidden_size: 6144, intermediate_size: 16384,
+    num_attention_heads: 48, max_position_embeddings: 65536, router_aux_loss_coef: 0.001}
+
+qwen2.5-7b:
+  hub_id: Qwen/Qwen2.5-7B
+  config: &qwen2 {
+    model_type: qwen2, num_hidden_layers: 28, hidden_size: 3584, intermediate_size: 18944,
+    num_attention_heads: 28, num_key_value_heads: 4, vocab_size: 152064,
+    max_position_embeddings: 131072, rope_theta: 1000000.0}
+qwen2.5-72b:
+  hub_id: Qwen/Qwen2.5-72B
+  config: {
+    <<: *qwen2, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 29568,
+    num_attention_heads: 64, num_key_value_heads: 8, rms_norm_eps: 1.0e-5}
+qwen3-4b:
+  hub_id: Qwen/Qwen3-4B
+  config: &qwen3 {
+    model_type: qwen3, num_hidden_layers: 36, hidden_size: 2560, intermediate_size: 9728,
+    num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, vocab_size: 151936,
+    tie_word_embeddings: true, max_position_embeddings: 40960, rope_theta: 1000000.0}
+qwen3-8b:
+  hub_id: Qwen/Qwen3-8B
+  config: {<<: *qwen3, hidden_size: 4096, intermediate_size: 12288, tie_word_embeddings: false}
+qwen3-32b:
+  hub_id: Qwen/Qwen3-32B
+  config: {
+    <<: *qwen3, num_hidden_layers: 64, hidden_size: 5120, intermediate_size: 25600,
+    num_attention_heads: 64, tie_word_embeddings: false}
+qwen3-30b-a3b:
+  hub_id: Qwen/Qwen3-30B-A3B
+  config: &qwen3_moe {
+    <<: *qwen3, model_type: qwen3_moe, num_hidden_layers: 48, hidden_size: 2048, intermediate_size: 6144,
+    num_key_value_heads: 4, tie_word_embeddings: false,
+    num_experts: 128, num_experts_per_tok: 8, moe_intermediate_size: 768, norm_topk_prob: true}
+qwen3-235b-a22b:
+  hub_id: Qwen/Qwen3-235B-A22B
+  config: {
+    <<: *qwen3_moe, num_hidden_layers: 94, hidden_size: 4096, intermediate_size: 12288,
+    num_attention_heads: 64, moe_intermediate_size: 1536}
+
+deepseek-v2-lite:
+  hub_id: deepseek-ai/DeepSeek-V2-Lite
+  config: {
+    model_type: deepseek_v2, num_hidden_layers: 27, hidden_size: 2048, intermediate_size: 10944,
+    num_attention_heads: 16, q_lora_rank: null, kv_lora_rank: 512, vocab_size: 102400,
+    n_routed_experts: 64, n_shared_experts: 2, num_experts_per_tok: 6, moe_intermediate_size: 1408,
+    first_k_dense_replace: 1, aux_loss_alpha: 0.001, max_position_embeddings: 163840,
+    rope_scaling: &deepseek_rope {
+      rope_type: yarn, factor: 40.0, beta_fast: 32.0, beta_slow: 1.0, mscale: 0.707, mscale_all_dim: 0.707,
+      original_max_position_embeddings: 4096}}
+deepseek-v3:
+  hub_id: deepseek-ai/DeepSeek-V3
+  config: &deepseek_v3 {
+    model_type: deepseek_v3, num_hidden_layers: 61, hidden_size: 7168, intermediate_size: 18432,
+    num_attention_heads: 128, q_lora_rank: 1536, kv_lora_rank: 512, vocab_size: 129280,
+    n_routed_experts: 256, n_shared_experts: 1, num_experts_per_tok: 8, moe_intermediate_size: 2048,
+    first_k_dense_replace: 3, n_group: 8, topk_group: 4, routed_scaling_factor: 2.5,
+    num_nextn_predict_layers: 1, max_position_embeddings: 163840,
+    rope_scaling: {<<: *deepseek_rope, mscale: 1.0, mscale_all_dim: 1.0}}
+deepseek-r1:
+  hub_id: deepseek-ai/DeepSeek-R1
+  config: *deepseek_v3
+kimi-k2:  # transformers runs it as a deepseek_v3
+  hub_id: moonshotai/Kimi-K2-Instruct
+  config: {
+    <<: *deepseek_v3, num_attention_heads: 64, num_key_value_heads: 64, vocab_size: 163840,
+    n_routed_experts: 384, first_k_dense_replace: 1, n_group: 1, topk_group: 1,
+    routed_scaling_factor: 2.827, aux_loss_alpha: 0.001, num_nextn_predict_layers: 0,
+    max_position_embeddings: 131072, rope_theta: 50000.0,
+    rope_scaling: {<<: *deepseek_rope, factor: 32.0, beta_fast: 1.0, mscale: 1.0, mscale_all_dim: 1.0}}
+minimax-m2:
+  hub_id: MiniMaxAI/MiniMax-M2
+  config: {
+    model_type: minimax_m2, num_hidden_layers: 62, hidden_size: 3072, intermediate_size: 1536,
+    num_attention_heads: 48, num_key_value_heads: 8, head_dim: 128, rotary_dim: 64, vocab_size: 200064,
+    num_local_experts: 256, num_experts_per_tok: 8, use_mtp: true, num_mtp_modules: 3}
+glm-4.5-air:
+  hub_id: zai-org/GLM-4.5-Air
+  config: {
+    model_type: glm4_moe, num_hidden_layers: 46, hidden_size: 4096, intermediate_size: 10944,
+    num_attention_heads: 96, num_key_value_heads: 8, head_dim: 128, attention_bias: true, vocab_size: 151552,
+    n_routed_experts: 128, n_shared_experts: 1, num_experts_per_tok: 8, moe_intermediate_size: 1408,
+    first_k_dense_replace: 1, num_nextn_predict_layers: 1, rope_theta: 1000000.0}
+
+gpt-oss-20b:
+  hub_id: openai/gpt-oss-20b
+  config: &gpt_oss {
+    model_type: gpt_oss, num_hidden_layers: 24, hidden_size: 2880, intermediate_size: 2880,
+    num_attention_heads: 64, num_key_value_heads: 8, head_dim: 64, sliding_window: 128, vocab_size: 201088,
+    num_local_experts: 32, num_experts_per_tok: 4, router_aux_loss_coef: 0.9}
+gpt-oss-120b:
+  hub_id: openai/gpt-oss-120b
+  config: {<<: *gpt_oss, num_hidden_layers: 36, num_local_experts: 128}
+gpt3-175b:
+  config: {model_type: gpt2, n_layer: 96, n_embd: 12288, n_head: 96, n_positions: 2048, vocab_size: 50257}
+
+gemma-2-9b:
+  hub_id: google/gemma-2-9b
+  config: {
+    model_type: gemma2, num_hidden_layers: 42, hidden_size: 3584, intermediate_size: 14336,
+    num_attention_heads: 16, num_key_value_heads: 8, head_dim: 256, sliding_window: 4096, vocab_size: 256000}
+gemma-3-27b:  # the language model alone
+  hub_id: google/gemma-3-27b-pt
+  config: {
+    model_type: gemma3_text, num_hidden_layers: 62, hidden_size: 5376, intermediate_size: 21504,
+    num_attention_heads: 32, num_key_value_heads: 16, head_dim: 128, sliding_window: 1024, vocab_size: 262208,
+    query_pre_attn_scalar: 168, rope_scaling: {rope_type: linear, factor: 8.0}}
+phi-4:
+  hub_id: microsoft/phi-4
+  config: {
+    model_type: phi3, num_hidden_layers: 40, hidden_size: 5120, intermediate_size: 17920,
+    num_attention_heads: 40, num_key_value_heads: 10, vocab_size: 100352,
+    max_position_embeddings: 16384, original_max_position_embeddings: 16384, rope_theta: 250000.0}
+olmo-2-7b:
+  hub_id: allenai/OLMo-2-1124-7B
+  config: {
+    model_type: olmo2, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 11008,
+    num_attention_heads: 32, vocab_size: 100352, max_position_embeddings: 4096, rms_norm_eps: 1.0e-6,
+    rope_theta: 500000.0}
