@@ -1,0 +1,152 @@
+"""Finding a config by name, path or hub id."""
+
+import json
+from dataclasses import replace
+from unittest.mock import Mock
+
+import huggingface_hub
+import pytest
+from huggingface_hub import errors
+
+from shardwise.errors import InputError
+from shardwise.models import counts
+from shardwise.models.catalogue import builtin_names, find_config, hub_id, load_model
+from tests.models.reference import MEASURED, needs_measured, small
+
+
+@pytest.fixture(autouse=True)
+def download(monkeypatch, tmp_path):
+    """Stands in for the network, in an empty working folder."""
+    mock = Mock(side_effect=errors.LocalEntryNotFoundError("offline"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock)
+    monkeypatch.chdir(tmp_path)
+    return mock
+
+
+def write(path, config):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_a_builtin_answers_to_its_name_and_hub_id_in_any_case(name, download):
+    assert load_model(name.upper()).name == name
+    assert load_model((hub_id(name) or name).swapcase()).name == name
+    download.assert_not_called()
+
+
+def test_hub_ids():
+    assert hub_id("llama-3.1-70b") == "meta-llama/Llama-3.1-70B"
+    assert hub_id("gpt3-175b") is None
+    assert hub_id("unknown") is None
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "active"),
+    [
+        ("llama-3.1-70b", 70.6, 70.6),
+        ("mixtral-8x7b", 46.7, 12.9),
+        ("qwen3-235b-a22b", 235, 22),
+        ("deepseek-v3", 671, 37),
+        ("gpt3-175b", 175, 175),
+    ],
+)
+def test_published_sizes_in_billions(name, total, active):
+    model = load_model(name)
+    assert counts.parameters(model) / 1e9 == pytest.approx(total, rel=0.003)
+    assert counts.active_parameters(model) / 1e9 == pytest.approx(active, rel=0.02)
+
+
+def test_changing_a_found_config_leaves_the_catalogue_alone():
+    find_config("llama-3.1-8b")[1]["rope_scaling"]["factor"] = 1
+    assert find_config("llama-3.1-8b")[1]["rope_scaling"]["factor"] == 8
+
+
+def test_paths(tmp_path, monkeypatch):
+    config = small("llama")
+    write(tmp_path / "mine" / "config.json", config)
+    write(tmp_path / "other-1.5b.json", config)
+    assert find_config("mine") == find_config("mine/config.json") == ("mine", config)
+    assert find_config(str(tmp_path / "other-1.5b.json")) == ("other-1.5b", config)
+    monkeypatch.chdir("mine")
+    assert find_config(".") == find_config("config.json") == ("mine", config)
+
+
+def test_the_given_folder_comes_before_the_builtins(tmp_path):
+    write(tmp_path / "llama-3.1-8b.json", small("llama"))
+    assert find_config("Llama-3.1-8B", tmp_path) == ("llama-3.1-8b", small("llama"))
+    assert find_config("qwen3-8b", tmp_path) == find_config("qwen3-8b")
+    with pytest.raises(InputError, match="absent: cannot list"):
+        find_config("qwen3-8b", tmp_path / "absent")
+
+
+def test_a_hub_id_downloads_only_the_config(tmp_path, download):
+    download.side_effect = [str(write(tmp_path / "snapshot" / "config.json", small("llama")))]
+    assert find_config("someone/Model-1B") == ("someone/Model-1B", small("llama"))
+    download.assert_called_once_with("someone/Model-1B", "config.json")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (errors.GatedRepoError("", response=Mock(headers={})), "gated"),
+        (errors.RepositoryNotFoundError("", response=Mock(headers={})), "nearest: qwen3-32b"),
+        (errors.EntryNotFoundError(""), "has no config.json"),
+        (errors.LocalEntryNotFoundError(""), "out of reach"),
+        (TimeoutError(), "TimeoutError"),
+    ],
+)
+def test_failed_downloads(download, error, words):
+    download.side_effect = error
+    with pytest.raises(InputError, match=f"^Qwen/Qwen3-32: .*{words}"):
+        find_config("Qwen/Qwen3-32")
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ("lama-3.1-70b", "nearest: llama-3.1-70b"),
+        ("", "empty"),
+        (".", "has no config.json"),
+        ("absent.json", "no such file"),
+        ("configs/absent.json", "no such file"),
+        ("./absent", "no such file"),
+        ("one/two/three", "no such file"),
+        ("x" * 5000, "cannot read it|no such model"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_names_never_reach_the_network(download, spec, words):
+    with pytest.raises(InputError, match=words):
+        find_config(spec)
+    download.assert_not_called()
+
+
+def test_errors_name_the_file(tmp_path):
+    write(tmp_path / "mine" / "config.json", small("llama", vocab_size=0))
+    with pytest.raises(InputError, match=r"^mine/config\.json: vocab_size is 0"):
+        load_model("mine/config.json")
+    (tmp_path / "broken.json").write_text("{")
+    with pytest.raises(InputError, match=r"^broken\.json: broken JSON"):
+        load_model("broken.json")
+
+
+@needs_measured
+def test_every_measured_config_loads():
+    paths = sorted(MEASURED.glob("*/models/*.json"))
+    assert paths
+    for path in paths:
+        assert counts.parameters(load_model(path.stem, path.parent)) > 10**8, path
+
+
+@needs_measured
+def test_builtins_equal_the_published_configs():
+    paths = [path for path in MEASURED.glob("serving/models/*.json") if path.stem in builtin_names()]
+    assert paths
+    for path in paths:
+        assert load_model(path.stem) == load_model(str(path)), path
+    minimax = load_model("minimax-m2.5", MEASURED / "serving" / "models")
+    assert minimax == load_model("minimax-m2")
+    kimi, builtin = load_model("kimi-k2.5", MEASURED / "serving" / "models"), load_model("kimi-k2")
+    assert replace(kimi, max_positions=builtin.max_positions, numerics=builtin.numerics) == builtin

@@ -1,0 +1,150 @@
+"""Parameters, FLOPs and saved bytes, held against transformers' own models."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from shardwise.models import counts
+from shardwise.models.architecture import LatentAttention
+from shardwise.models.catalogue import builtin_names, find_config
+from shardwise.models.huggingface import MODEL_TYPES, model_from_config
+from shardwise.models.operators import Split, attention_block, mlp_block
+from tests.models.reference import reference_config, reference_parameters, small
+
+# Given to every family: each must ignore the keys that transformers ignores for it.
+VARIANTS = {
+    "defaults": {},
+    "biases": {"attention_bias": True, "mlp_bias": True, "use_qk_norm": True, "tie_word_embeddings": False},
+    "tied": {"attention_bias": False, "qkv_bias": False, "tie_word_embeddings": True},
+    "grouped": {"num_key_value_heads": 2, "head_dim": 24},
+}
+# llm-foundry gives these keys a meaning, and transformers' MPT has none for them.
+FOUNDRY_ONLY = {("mpt", "biases"), ("mpt", "grouped")}
+
+
+def assert_same_parameters(config):
+    assert counts.parameters(model_from_config(config, "small")) == reference_parameters(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"), [(f, v) for f in MODEL_TYPES for v in VARIANTS if (f, v) not in FOUNDRY_ONLY]
+)
+def test_parameters_of_each_family(family, variant):
+    assert_same_parameters(small(family, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        small("qwen2", num_attention_heads=64, num_key_value_heads=None),
+        small("qwen2_moe", decoder_sparse_step=2, mlp_only_layers=[3], num_experts=6),
+        small("qwen2_moe", shared_expert_intermediate_size=40),
+        small("qwen3_moe", decoder_sparse_step=3, mlp_only_layers=[0, 2]),
+        small("qwen3_moe", num_local_experts=16),
+        small("mixtral", num_experts=4),
+        small("deepseek_v2", q_lora_rank=None, first_k_dense_replace=2, attention_bias=True),
+        small("deepseek_v3", q_lora_rank=None, n_shared_experts=3, first_k_dense_replace=0, v_head_dim=40),
+        small("deepseek_v3", first_k_dense_replace=9, num_nextn_predict_layers=2),
+        small("glm4_moe", n_routed_experts=16, n_shared_experts=2, first_k_dense_replace=3),
+        small("gpt2", n_inner=72, n_positions=50),
+        {"model_type": "gpt2", "hidden_size": 64, "num_hidden_layers": 2, "n_head": 4, "vocab_size": 11},
+        small("mpt", learned_pos_emb=True, no_bias=True, attn_config={"alibi": True}),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_parameters_with_a_familys_own_keys(config):
+    assert_same_parameters(config)
+
+
+@pytest.mark.parametrize("name", builtin_names())
+def test_parameters_of_each_builtin(name):
+    assert_same_parameters(find_config(name)[1])
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "gemma2", "gemma3_text"])
+def test_a_nested_config_may_omit_its_sizes(family):
+    nested = model_from_config({"text_config": {"model_type": family}}, "nested")
+    assert counts.parameters(nested) == reference_parameters({"model_type": family})
+
+
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LATENT = {
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 6,
+}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        small("llama", num_key_value_heads=4, head_dim=16),
+        small("mistral", sliding_window=5),
+        small("gemma2", sliding_window=5, head_dim=8),
+        small("gpt2"),
+        small("nemotron", num_key_value_heads=8),
+        small("mixtral", **EXPERTS),
+        small("gpt_oss", **EXPERTS, sliding_window=5, head_dim=8),
+        small("qwen2_moe", num_experts=8, moe_intermediate_size=24, shared_expert_intermediate_size=40),
+        small("deepseek_v2", **LATENT, n_routed_experts=8, moe_intermediate_size=24, first_k_dense_replace=1),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_forward_flops(config):
+    seq_len = 12
+    model = model_from_config(config, "small")
+    reference = AutoModelForCausalLM.from_config(
+        reference_config(config), attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        reference(torch.arange(seq_len)[None], use_cache=False)
+    # Rope's table of angles is an outer product, which is no layer's work.
+    by_module = counter.get_flop_counts()
+    angles = sum(sum(flops.values()) for name, flops in by_module.items() if name.endswith("rotary_emb"))
+    masked = sum(masked_flops(layer.attention, seq_len) for layer in model.layers)
+    expected = counter.get_total_flops() - angles - masked
+    assert counts.forward_flops(model, seq_len) == pytest.approx(expected, rel=1e-9)
+
+
+def masked_flops(attention, seq_len):
+    """What eager attention spends on pairs of tokens that its mask then hides."""
+    if isinstance(attention, LatentAttention):
+        window, width = seq_len, attention.nope_dim + attention.rope_dim + attention.v_dim
+    else:
+        window, width = attention.window or seq_len, 2 * attention.head_dim
+    pairs = sum(not 0 <= query - key < window for query in range(seq_len) for key in range(seq_len))
+    return 2 * attention.heads * width * pairs
+
+
+@pytest.mark.parametrize("kv_heads", [8, 2])
+def test_saved_bytes_of_a_llama_layer(kv_heads):
+    batch, seq_len = 2, 64
+    config = small(
+        "llama",
+        num_hidden_layers=1,
+        num_attention_heads=8,
+        num_key_value_heads=kv_heads,
+        intermediate_size=704,
+    )
+    reference = AutoModelForCausalLM.from_config(
+        reference_config(config), attn_implementation="sdpa", dtype=torch.bfloat16
+    ).model
+    hidden = torch.randn(batch, seq_len, config["hidden_size"], dtype=torch.bfloat16, requires_grad=True)
+    angles = reference.rotary_emb(hidden, torch.arange(seq_len)[None])
+    saved = {}
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        reference.layers[0](hidden, position_embeddings=angles)
+    shared = {tensor.untyped_storage().data_ptr() for tensor in (*reference.parameters(), *angles)}
+    measured = sum(storage.nbytes() for address, storage in saved.items() if address not in shared)
+
+    model, split = model_from_config(config, "small"), Split(batch=batch, seq_len=seq_len, fused=False)
+    operators = attention_block(model, model.layers[0], split) + mlp_block(model, model.layers[0], split)
+    assert sum(operator.saved_bytes for operator in operators) == pytest.approx(measured, rel=0.01)
