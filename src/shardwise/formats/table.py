@@ -1,0 +1,249 @@
+"""Tables as users save them (CSV and its kin, JSON Lines, Parquet), with every cell as text."""
+
+import csv
+import io
+import re
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from shardwise.errors import InputError
+from shardwise.files import read_text, write_text
+
+MAX_TABLE_BYTES = 256 * 2**20
+MAX_CELLS = 50_000_000
+MAX_COLUMNS = 2_000
+MAX_TITLE_LINES = 100
+
+_SEPARATORS = ",;\t|"
+_SPARE_COLUMNS = 64  # read beyond the header's, to tell empty trailing cells from a row that is too long
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}(?:{point}\d*)?"
+_GROUPED_BY_POINT = {
+    ".": re.compile(_GROUPED.format(group=r"[,\s'\u2019_]", point=r"\.")),
+    ",": re.compile(_GROUPED.format(group=r"[.\s'\u2019_]", point=",")),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]
+    rows: tuple[dict[str, str], ...]
+    separator: str | None = field(default=None, compare=False)  # None for JSON Lines and Parquet
+
+    def number(self, text: str) -> str:
+        """A numeric cell in plain spelling: `1.024,50` is `1024.5`, `8.0` is `8`. Other text is unchanged."""
+        readings = _readings(text)
+        if len(set(readings.values())) < 2:
+            return next(iter(readings.values()), text)
+        if self.separator is None and "." in text:
+            return readings["."]
+        if len(self._decimal_marks) == 1:
+            return readings[min(self._decimal_marks)]
+        if self.separator == "," and "." in text and not self._decimal_marks:
+            return readings["."]
+        raise InputError(
+            f"{text} could be {readings['.']} or {readings[',']}, and the table's other cells do not say "
+            "which; save it without thousands separators, or write one more decimal place."
+        )
+
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        """Those that unambiguous cells use, in columns that hold only numbers."""
+        marks: set[str] = set()
+        for column in self.columns:
+            readings = [_readings(cell) for cell in {row[column] for row in self.rows} if cell]
+            if all(readings):
+                marks.update(mark for reading in readings if len(reading) == 1 for mark in reading)
+        return marks
+
+
+def read_table(path: Path, expected: Collection[str]) -> Table:
+    """The table in a file. `expected` names known columns, which find the header and set its spelling."""
+    known = {_key(name): name for name in expected}
+    # DuckDB reads a private copy, so that it takes no name for a pattern, an address or a compression.
+    with TemporaryDirectory() as folder:
+        copy = Path(folder) / "table"
+        if _copy_if_parquet(path, copy):
+            return _read_parquet(path, copy, known)
+        text = read_text(path, MAX_TABLE_BYTES)
+        if re.match(r"\s*(\[\s*)?\{", text):
+            copy.write_bytes(text.encode())
+            return _read_json(path, copy, known, text)
+        return _read_separated(path, copy, known, text.split("\n"))
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Write CSV, or TSV if the name ends so. Text that a spreadsheet would run gets a leading apostrophe."""
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", lineterminator="\n")
+    writer.writerow(map(_written, columns))
+    writer.writerows([_written(row.get(column)) for column in columns] for row in rows)
+    write_text(path, text.getvalue())
+
+
+def _written(value: object) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    text = "" if value is None else re.sub(r"\r\n?", "\n", str(value))
+    is_number = isinstance(value, int | float) or _PLAIN_NUMBER.fullmatch(text)
+    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) and not is_number else text
+
+
+def _cell(text: str | None) -> str:
+    text = (text or "").strip()
+    return text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text
+
+
+def _readings(text: str) -> dict[str, str]:
+    """The number in `text`, for each decimal mark under which it is one."""
+    text = text.strip().replace("\u2212", "-")
+    readings = {}
+    for point, grouped in _GROUPED_BY_POINT.items() if len(text) < 100 else ():
+        digits = re.sub(rf"[^-+\d{point}]", "", text) if grouped.fullmatch(text) else text
+        if (point == "." or "." not in digits) and _PLAIN_NUMBER.fullmatch(
+            digits := digits.replace(point, ".")
+        ):
+            plain = f"{Decimal(digits):f}"
+            readings[point] = plain.rstrip("0").rstrip(".") if "." in plain else plain
+    return readings
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_\"-]+", "", name).casefold()
+
+
+def _columns(path: Path, header: Iterable[str], known: dict[str, str]) -> tuple[str, ...]:
+    columns = tuple(known.get(_key(name), name.strip()) for name in header)
+    for name, count in Counter(columns).items():
+        if name and count > 1:
+            raise InputError(f"{path}: {count} columns are named {name}; keep one.")
+    return columns
+
+
+def _check_size(path: Path, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+        raise InputError(f"{path}: past the limit of {MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells.")
+
+
+def _query(path: Path, copy: Path, sql: str, *parameters: object) -> list[Any]:
+    """The rows of a query whose first parameter is the file."""
+    import duckdb
+
+    offline: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    try:
+        with duckdb.connect(config=offline | {"threads": 1, "temp_directory": ""}) as connection:
+            return connection.execute(sql, [str(copy), *parameters]).fetchall()
+    except (duckdb.Error, UnicodeDecodeError) as error:
+        lines = str(error).replace(str(copy), path.name).partition("Possible")[0].strip().splitlines()
+        cause = "; ".join(line.rstrip(". ") for line in lines[:3] if line and not line.startswith("Original"))
+        raise InputError(
+            f"{path}: cannot read it as a table: {cause.split('Error: ', 1)[-1][:200]}."
+        ) from None
+
+
+def _copy_if_parquet(path: Path, copy: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False  # a pipe can be read only once, and as text
+        with path.open("rb") as file:
+            magic = file.read(4)
+        if magic == b"PK\x03\x04":
+            raise InputError(f"{path}: a workbook or an archive; save the table as CSV.")
+        if magic == b"PAR1":
+            if path.stat().st_size > MAX_TABLE_BYTES:
+                raise InputError(f"{path}: larger than the limit of {MAX_TABLE_BYTES // 2**20} MiB.")
+            shutil.copyfile(path, copy)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    return magic == b"PAR1"
+
+
+def _read_parquet(path: Path, copy: Path, known: dict[str, str]) -> Table:
+    columns = _columns(path, (row[0] for row in _query(path, copy, "DESCRIBE FROM read_parquet(?)")), known)
+    _check_size(path, _query(path, copy, "SELECT count(*) FROM read_parquet(?)")[0][0], len(columns))
+    records = _query(path, copy, "SELECT COLUMNS(*)::VARCHAR FROM read_parquet(?)")
+    return Table(columns, tuple(dict(zip(columns, map(_cell, record), strict=True)) for record in records))
+
+
+def _read_json(path: Path, copy: Path, known: dict[str, str], text: str) -> Table:
+    by_line = text.lstrip()[0] == "{"
+    # An ignored error leaves a null record, whose line is found below: DuckDB's own count is off.
+    options = "format = 'newline_delimited', ignore_errors = true" if by_line else "format = 'array'"
+    sql = f"SELECT json_keys(json), json_extract_string(json, '$.*') FROM read_json_objects(?, {options})"
+    records = _query(path, copy, sql)
+    headers = {
+        keys: _columns(path, keys, known) for keys in dict.fromkeys(tuple(r[0] or ()) for r in records)
+    }
+    blank = {name: "" for header in headers.values() for name in header}
+    _check_size(path, len(records), len(blank))
+    rows = []
+    for index, (keys, cells) in enumerate(records):
+        if not keys:
+            lines = [number for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+            place = f"line {lines[min(index, len(lines) - 1)]}" if by_line else f"record {index + 1}"
+            raise InputError(f"{path}, {place}: not a whole JSON object with named values.")
+        rows.append(blank | dict(zip(headers[tuple(keys)], map(_cell, cells), strict=True)))
+    return Table(tuple(blank), tuple(rows))
+
+
+def _find_header(path: Path, lines: list[str], known: dict[str, str]) -> tuple[int, str]:
+    """The first line, and the separator, that give the most known names."""
+    stated = re.fullmatch(r'"?sep=([!-~\t ])"?\W*', lines[0], re.IGNORECASE)
+    scores = {
+        (index, separator): len(known.keys() & map(_key, line.split(separator, MAX_COLUMNS)))
+        for index, line in enumerate(lines[: MAX_TITLE_LINES + 1])
+        for separator in (stated[1] if stated else _SEPARATORS)
+    }
+    best = max(scores, key=scores.__getitem__)
+    if not scores[best]:
+        raise InputError(
+            f"{path}: found no header row; expected columns such as {', '.join(sorted(known.values())[:5])}, "
+            "separated by commas, semicolons or tabs."
+        )
+    return best
+
+
+def _read_separated(path: Path, copy: Path, known: dict[str, str], lines: list[str]) -> Table:
+    start, separator = _find_header(path, lines, known)
+    lines[:start] = [""] * start  # DuckDB skips empty lines, but counts them in its messages
+    header_width = lines[start].count(separator) + 1
+    width = min(max(line.count(separator) for line in lines) + 2, header_width + _SPARE_COLUMNS)
+    _check_size(path, len(lines), header_width)
+    copy.write_bytes("\n".join([*lines, ""]).encode())
+    # No cell equals this `nullstr`, so only the cells that a short row lacks are null.
+    sql = """FROM read_csv(?, delim = ?, columns = ?, auto_detect = false, header = false, quote = '"',
+        escape = '"', nullstr = chr(1), null_padding = true, parallel = false)"""
+    header, *records = _query(path, copy, sql, separator, {f"c{i}": "VARCHAR" for i in range(width)}) or [()]
+    columns = _columns(path, map(_cell, header), known)
+    named = [index for index, name in enumerate(columns) if name]
+    if not named:
+        raise InputError(f"{path}, line {start + 1}: a quote in the header is never closed.")
+    rows, at = [], start + _height(header)
+    for record in records:
+        while at < len(lines) and not lines[at]:
+            at += 1
+        cells = [_cell(cell) for cell in record]
+        if any(cells):
+            if record[named[-1]] is None or any(cells[named[-1] + 1 :]):
+                raise InputError(
+                    f"{path}, line {at + 1}: {width - record.count(None)} cells, but the header names "
+                    f"{named[-1] + 1}; look for a missing or extra {separator!r}, or an unclosed quote."
+                )
+            rows.append({columns[index]: cells[index] for index in named})
+        at += _height(record)
+    if lost := next((number for number, line in enumerate(lines[at:], at + 1) if line.strip()), None):
+        raise InputError(f"{path}, line {lost}: cannot be read; look for an unclosed quote.")
+    return Table(tuple(columns[index] for index in named), tuple(rows), separator)
+
+
+def _height(record: Iterable[str | None]) -> int:
+    """How many lines a record takes."""
+    return 1 + "".join(filter(None, record)).count("\n")
