@@ -119,6 +119,7 @@ def test_cluster_size(read: Read, start: str, nodes: object, devices: object) ->
     [
         f'srun --nodes 2 bash -c "python {TRAIN}"',
         "torchrun --nnodes 2 -m my.trainer --num-layers 4",
+        f"$(which torchrun) --nnodes 2 {TRAIN}",
         "torchrun --nnodes 2 $SCRIPT --num-layers 4",
         f"\ufeffN=2\r\ntorchrun --nnodes $N \\\r\n $ROOT/{TRAIN}\r\n",
         f"DATA=<Specify path>\nwhile true; do torchrun --nnodes 2 {TRAIN}; done",

@@ -26,7 +26,7 @@ def read(folder: Path, content: str | bytes, name: str = "runs.csv") -> Table:
     "text",
     [
         'id,step_time_s,My Note\na,1.5,"x, y"\n007,2.5,',
-        "\ufeffsep=;\r\nID;Step Time-s;My Note\r\na;1.5;x, y\n007;2.5;\r\n",
+        "\ufeffsep=;\r\nID;Step Time-s;My Note\r\na;1.5;x,\xa0y\n007;2.5;\r\n",
         'Runs, by "id\n\nid\tstep_time_s\tMy Note\t\t\n\t\t\t\t\na\t1.5\tx, y\t\t\n\n007\t2.5\t\n  \n',
         ',"id", step_time_s ,My Note\n0, a ,1.5, "x, y" \n1,"007",2.5,""\n',
         '{"id":"a","Step time s":1.5,"My Note":"x, y"}\n\n{"step_time_s":2.5,"id":"007","My Note":null}\n',

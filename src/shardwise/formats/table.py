@@ -98,7 +98,7 @@ def _written(value: object) -> str:
 
 
 def _cell(text: str | None) -> str:
-    text = (text or "").strip()
+    text = (text or "").replace("\xa0", " ").strip()
     return text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text
 
 

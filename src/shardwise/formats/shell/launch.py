@@ -83,9 +83,10 @@ def _read_script(source: Source, state: State) -> Launch:
         and (other.arguments, cluster_size(other, batch, state)) != (command.arguments, size)
     ]
     if rivals:
+        where = "in an earlier pass" if rivals[0] == command.line else f"at line {rivals[0]}"
         reader.notes.append(
             f"The script has several different training commands; the one at line {command.line} is read, "
-            f"and another is at line {rivals[0]}."
+            f"and another runs {where}."
         )
     return _launch(command.arguments, size, reader.notes, state)
 

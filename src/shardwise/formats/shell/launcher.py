@@ -61,6 +61,8 @@ def find_training(argv: list[str], line: int, state: State) -> Command | None:
     )
     if not any(rank) or (_OTHER_NAME.search(name) and not rank[0]):
         return None
+    if not runners and entry and MARK.search(argv[0]):
+        launcher = 1  # its name is not known, but its options may be
     start = entry if launcher is None else launcher
     return Command(argv[:start], argv[start:entry], argv[entry + 1 :], line, rank)
 
