@@ -10,8 +10,10 @@ import yaml
 from shardwise.errors import InputError
 
 MAX_TEXT_BYTES = 16 * 2**20
-MAX_YAML_ALIASES = 100
+MAX_YAML_NODES = 100_000  # with every alias written out
 MAX_YAML_DEPTH = 50
+
+_TOO_COMPLEX = object()
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
@@ -32,26 +34,40 @@ def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     text = read_text(path)
     try:
-        return _mapping(json.loads(text), path)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}."
         ) from None
-    except RecursionError:
-        raise InputError(f"{path}: the JSON is nested too deeply.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: the JSON is nested too deeply, or has too long a number.") from None
+    return _mapping(value, path)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The YAML mapping in a file."""
     text = read_text(path, 2**20)
     try:
-        _check_yaml_limits(text, path)
-        return _mapping(yaml.safe_load(text), path)
+        value = yaml.safe_load(text) if _within_yaml_limits(text) else _TOO_COMPLEX
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}: broken YAML{line}: {error.problem}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: broken YAML: {str(error).splitlines()[0]}.") from None
+    if value is _TOO_COMPLEX:
+        raise InputError(
+            f"{path}: past the limit of {MAX_YAML_DEPTH} levels of nesting, or {MAX_YAML_NODES:,} values."
+        )
+    return _mapping(value, path)
+
+
+def check_version(content: dict[str, Any], path: Path, kind: str, newest: int) -> None:
+    """Refuse a file that is not one of ours, or that a later release wrote."""
+    version = content.get("format_version")
+    if version is None:
+        raise InputError(f"{path}: not a Shardwise {kind}, since it has no format_version.")
+    if version not in range(1, newest + 1):
+        raise InputError(f"{path}: format_version is {version}, but this release reads up to {newest}.")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -68,15 +84,19 @@ def write_text(path: Path, text: str) -> None:
         raise InputError(f"{path}: cannot write it: {error.strerror}.") from None
 
 
-def _check_yaml_limits(text: str, path: Path) -> None:
-    depth = aliases = 0
+def _within_yaml_limits(text: str) -> bool:
+    nodes, sizes = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        aliases += isinstance(event, yaml.AliasEvent)
-        if depth > MAX_YAML_DEPTH or aliases > MAX_YAML_ALIASES:
-            raise InputError(
-                f"{path}: past the limit of {MAX_YAML_DEPTH} levels of nesting or {MAX_YAML_ALIASES} aliases."
-            )
+        nodes += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, nodes))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = nodes - start
+        if len(opened) > MAX_YAML_DEPTH or nodes > MAX_YAML_NODES:
+            return False
+    return True
 
 
 def _mapping(value: object, path: Path) -> dict[str, Any]:

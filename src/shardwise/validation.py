@@ -20,7 +20,7 @@ def _with_suffixes(units: Mapping[str, int]) -> BeforeValidator:
             return str(value)  # so that it is refused, not taken as 0 or 1
         match = _SUFFIXED.fullmatch(value.strip().lower()) if isinstance(value, str) else None
         if match and (not match[2] or match[2] in units):
-            return float(match[1]) * units.get(match[2], 1)
+            return min(float(match[1]) * units.get(match[2], 1), 2.0**62)  # past every limit, yet an int
         return value
 
     return BeforeValidator(expand)

@@ -1,7 +1,8 @@
 """How a job is laid out on its devices."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Schedule = Literal["none", "gpipe", "1f1b", "interleaved", "zero-bubble", "dualpipev"]
 Recompute = Literal["none", "selective", "full"]
@@ -10,7 +11,7 @@ CpMode = Literal["ring", "a2a"]
 AttentionKernel = Literal["flash", "unfused"]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     """Every choice that makes one way of running a job. `settings.py` says what each means."""
 
@@ -36,6 +37,17 @@ class Layout:
     schedule: Schedule = "none"
     stage_layers: tuple[int, ...] = ()  # layers of each of the pp * vpp chunks, in the model's order
 
+    def but(self, **changes: Any) -> "Layout":
+        """`dataclasses.replace` in a tenth of the time: a search makes many thousands of these."""
+        changed = object.__new__(Layout)
+        changed.__dict__.update(self.__dict__, **changes)
+        return changed
+
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the schedule puts weights' gradients off, to fill its bubbles."""
+        return self.schedule in ("zero-bubble", "dualpipev")
+
     @property
     def devices(self) -> int:
         return self.tp * self.pp * self.cp * self.dp
@@ -55,6 +67,19 @@ class Layout:
         if self.schedule == "dualpipev":
             return min(chunk, 2 * self.pp - 1 - chunk)
         return chunk % self.pp
+
+    def chunks_of(self, stage: int) -> Sequence[int]:
+        if self.schedule == "dualpipev":
+            return (stage, 2 * self.pp - 1 - stage)
+        return range(stage, self.pp * self.vpp, self.pp)
+
+    def by_stage(self, by_chunk: Sequence[float]) -> list[float]:
+        """Each stage's sum of a value that is given for each chunk."""
+        if self.vpp == 1:
+            return list(by_chunk)
+        if self.schedule == "dualpipev":
+            return [by_chunk[stage] + by_chunk[-1 - stage] for stage in range(self.pp)]
+        return [sum(by_chunk[stage :: self.pp]) for stage in range(self.pp)]
 
     def recomputed_layers(self, chunk: int, layers: int) -> int:
         """How many of a chunk's first layers `full` recomputes."""

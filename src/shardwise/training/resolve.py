@@ -38,34 +38,39 @@ def resolve_layout(job: Job, settings: Settings) -> Layout:
 
     A switch that has nothing to act on, such as tp_overlap without tp, is turned off.
     """
-    framework, get = job.framework, settings.get
-    tp, pp, cp = get("tp", 1), get("pp", 1), get("cp", 1)
-    dp = get("dp", max(1, job.cluster.devices // (tp * pp * cp)))
-    zero = get("zero", framework.zero)
-    given_split = tuple(get("stage_layers", ()))
-    vpp = get("vpp", max(2 if get("schedule") in ("interleaved", "dualpipev") else 1, len(given_split) // pp))
-    schedule = get("schedule", "interleaved" if vpp > 1 else "1f1b")
-    precision = get("precision", "bf16")
-    recompute_layers = get("recompute_layers")
+    framework = job.framework
+    tp, pp, cp = settings.get("tp", 1), settings.get("pp", 1), settings.get("cp", 1)
+    dp = settings.get("dp", max(1, job.cluster.devices // (tp * pp * cp)))
+    zero = settings.get("zero", framework.zero)
+    given_split = tuple(settings.get("stage_layers", ()))
+    vpp = settings.get(
+        "vpp",
+        max(2 if settings.get("schedule") in ("interleaved", "dualpipev") else 1, len(given_split) // pp),
+    )
+    schedule = settings.get("schedule", "interleaved" if vpp > 1 else "1f1b")
+    precision = settings.get("precision", "bf16")
+    recompute_layers = settings.get("recompute_layers")
     layout = Layout(
-        micro_batch=get("micro_batch", 1),
+        micro_batch=settings.get("micro_batch", 1),
         tp=tp,
         pp=pp,
         vpp=vpp,
         cp=cp,
-        cp_mode=get("cp_mode", framework.cp_modes[0] if framework.cp_modes else "ring") if cp > 1 else "ring",
-        ep=get("ep", 1),
-        etp=get("etp", tp) if job.model.moe else tp,
+        cp_mode=settings.get("cp_mode", framework.cp_modes[0] if framework.cp_modes else "ring")
+        if cp > 1
+        else "ring",
+        ep=settings.get("ep", 1),
+        etp=settings.get("etp", tp) if job.model.moe else tp,
         dp=dp,
         zero=zero,
-        shard_size=get("shard_size", dp * cp if zero else 1),
-        sequence_parallel=tp > 1 and get("sequence_parallel", True),
-        tp_overlap=tp > 1 and get("tp_overlap", False),
-        dp_overlap=get("dp_overlap", framework.dp_overlap),
-        recompute=get("recompute", "full" if recompute_layers else "none"),
-        attention=get("attention", "unfused" if precision == "fp32" else "flash"),
+        shard_size=settings.get("shard_size", dp * cp if zero else 1),
+        sequence_parallel=tp > 1 and settings.get("sequence_parallel", True),
+        tp_overlap=tp > 1 and settings.get("tp_overlap", False),
+        dp_overlap=settings.get("dp_overlap", framework.dp_overlap),
+        recompute=settings.get("recompute", "full" if recompute_layers else "none"),
+        attention=settings.get("attention", "unfused" if precision == "fp32" else "flash"),
         precision=precision,
-        compile=get("compile", False),
+        compile=settings.get("compile", False),
         schedule=schedule if pp > 1 else "none",
         stage_layers=given_split or default_split(job, min(pp * vpp, MAX_CHUNKS)),
     )

@@ -14,11 +14,11 @@ from shardwise.validation import Amount, Items, Size, Word
 
 MAX_SEQ_LEN = 2**24
 MAX_BATCH = 2**24
+MAX_STAGES = 256
 MAX_CHUNKS = 1024  # pp * vpp
 
 _Ranks = Annotated[Size, Field(le=MAX_DEVICES)]
 _Batch = Annotated[Size, Field(le=MAX_BATCH)]
-_Chunks = Annotated[Size, Field(le=MAX_CHUNKS)]
 _Layers = Annotated[int, Field(ge=0, le=MAX_LAYERS)]
 _Precision = Annotated[Precision, Word]
 
@@ -47,8 +47,8 @@ class LayoutSettings(TypedDict, total=False):
 
     micro_batch: Annotated[_Batch, Field(description="Sequences in a micro-batch.")]
     tp: Annotated[_Ranks, Field(description="Tensor-parallel ranks.")]
-    pp: Annotated[_Chunks, Field(description="Pipeline stages.")]
-    vpp: Annotated[_Chunks, Field(description="Chunks of the model that a stage holds.")]
+    pp: Annotated[Size, Field(le=MAX_STAGES, description="Pipeline stages.")]
+    vpp: Annotated[Size, Field(le=MAX_CHUNKS, description="Chunks of the model that a stage holds.")]
     cp: Annotated[_Ranks, Field(description="Context-parallel ranks.")]
     cp_mode: Annotated[CpMode, Word, Field(description="Pass keys round a ring, or trade tokens for heads.")]
     ep: Annotated[_Ranks, Field(description="Expert-parallel ranks.")]

@@ -1,0 +1,67 @@
+"""The time of one collective: latency, plus volume over the slowest tier that its ranks span."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwise.costs.constants import Constants
+from shardwise.hardware.device import Cluster
+from shardwise.hardware.placement import Group
+
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
+
+
+@dataclass(frozen=True, slots=True)
+class Collectives:
+    """Collective times in one cluster, while every other group does the same.
+
+    Each device has its own share of the node's network, so a group gets the shares of its members.
+    """
+
+    cluster: Cluster
+    constants: Constants
+
+    def time_s(self, collective: Collective, size_bytes: float, group: Group) -> float:
+        """`size_bytes` is the whole buffer of an all-gather or reduce-scatter, and else one rank's."""
+        ranks, local = group
+        if ranks == 1 or size_bytes == 0:
+            return 0.0
+        constants, domains = self.constants, group.domains
+        if collective == "send_recv":  # each rank to its neighbour
+            link_share, network_share = float(local > 1), float(domains > 1)
+            link_hops, network_hops = 1.0, network_share
+        elif collective == "all_to_all":
+            link_share, network_share = (local - 1) / ranks, (ranks - local) / ranks
+            link_hops, network_hops = local - 1, math.log2(domains)
+        elif collective == "all_reduce":  # within each node, then a tree across nodes
+            gain = 1 + (constants.switch_reduction - 1) * min(1, max(0, local - 2) / 6)
+            link_share, network_share = 2 * (local - 1) / local / gain, 2 * (domains - 1) / domains / local
+            link_hops, network_hops = 1.5 * (local - 1), 2 * math.log2(domains)
+        else:  # a ring through every rank
+            link_share = (ranks - 1) / ranks if local > 1 else 0
+            network_share = (ranks - 1) / ranks / local if domains > 1 else 0
+            link_hops, network_hops = ranks - domains, domains - 1
+        latency_s = (
+            constants.link_latency_s
+            + link_hops * constants.link_hop_s
+            + network_hops * constants.network_hop_s
+        )
+        if domains > 1 and collective != "send_recv":
+            latency_s += constants.network_latency_s
+        peers = 1 if collective == "send_recv" else local - 1
+        volume_s = size_bytes * max(link_share / self._link_rate(peers), network_share / self._network_rate)
+        return latency_s + volume_s + constants.link_ramp * math.sqrt(constants.link_latency_s * volume_s)
+
+    def _link_rate(self, peers: int) -> float:
+        device = self.cluster.device
+        share = min(1, max(1, peers) / max(1, device.devices_per_node - 1)) if device.mesh else 1
+        return device.intra_node_gb_per_s * 1e9 * share * self.constants.link_efficiency
+
+    @property
+    def _network_rate(self) -> float:
+        return self.cluster.inter_node_gbit_s / 8 * 1e9 * self.constants.network_efficiency
+
+
+def exposed_s(transfer_s: float, window_s: float, overlap_cost: float) -> float:
+    """What a transfer adds to a step when `window_s` of compute can run beside it."""
+    return transfer_s - (1 - overlap_cost) * min(transfer_s, window_s)

@@ -1,0 +1,111 @@
+"""The fitted constants of the cost model, and the calibration that holds their values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from shardwise.hardware.device import Device
+
+Owner = Literal["device", "stack", "common"]
+
+
+def _constant(prior: float, owner: Owner, doubt: float, at_most: float = math.inf) -> Any:
+    """`doubt` is the prior's standard deviation, as a natural logarithm."""
+    return field(default=prior, metadata={"owner": owner, "doubt": doubt, "at_most": at_most})
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Constants:
+    """The values for one device and one software stack. The defaults are priors, before any fit."""
+
+    # Kernels, timed alone in short bursts.
+    kernel_floor_s: float = _constant(3e-6, "device", 0.5)  # the shortest kernel
+    memory_efficiency: float = _constant(0.8, "device", 0.15, 1)  # share of the memory's peak rate
+    matmul_efficiency: float = _constant(0.75, "device", 0.15, 1)  # share of peak FLOPs in a large matmul
+    fp8_efficiency: float = _constant(0.65, "device", 0.15, 1)
+    matmul_fill: float = _constant(3e5, "device", 0.7)  # outputs' worth of idle cores in the last wave
+    matmul_ramp: float = _constant(120, "device", 0.7)  # depth's worth of time to start and store a tile
+    grouped_efficiency: float = _constant(0.85, "device", 0.15, 1)  # experts' matmuls against one plain one
+    attention_efficiency: float = _constant(0.55, "device", 0.2, 1)
+    attention_floor_s: float = _constant(1.2e-5, "device", 0.5)
+    attention_fill: float = _constant(1e4, "device", 0.7)  # queries' worth of idle cores
+    attention_ramp: float = _constant(200, "device", 0.7)  # keys' worth of time to start a row of tiles
+    attention_backward: float = _constant(2.7, "device", 0.1)  # backward time over forward time
+    sustained_clock: float = _constant(0.9, "device", 0.12, 1)  # FLOP rate under lasting load over a burst's
+
+    # The fast fabric inside a node, and the network between nodes.
+    link_efficiency: float = _constant(0.75, "device", 0.15, 1)
+    link_latency_s: float = _constant(7e-6, "device", 0.5)  # of any collective
+    link_hop_s: float = _constant(1.2e-6, "device", 0.5)  # for each further rank in a node
+    link_ramp: float = _constant(0.7, "device", 0.5)  # how slowly growing messages reach the full rate
+    switch_reduction: float = _constant(1.05, "device", 0.15, 2)  # all-reduce's gain from summing in a switch
+    network_efficiency: float = _constant(0.8, "common", 0.15, 1)
+    network_latency_s: float = _constant(4e-5, "common", 0.7)  # of any collective that leaves a node
+    network_hop_s: float = _constant(6e-6, "common", 0.2)  # for each step from node to node
+
+    # A training framework.
+    launch_s: float = _constant(2.5e-5, "stack", 0.5)  # host time to issue one operator
+    stream_traffic: float = _constant(1.4, "stack", 0.25)  # small operators' bytes over the least possible
+    cast_bytes: float = _constant(5, "stack", 0.3)  # moved to turn one element into fp8
+    attention_slowdown: float = _constant(1.15, "stack", 0.2)  # its attention kernel against the best
+    traffic_slowdown: float = _constant(1.15, "stack", 0.2)  # a collective in a real step against one alone
+    overlap_cost: float = _constant(0.25, "stack", 0.4, 1)  # share of a hidden transfer that compute loses
+    optimizer_bytes: float = _constant(50, "stack", 0.4)  # moved for a parameter, with clipping and casts
+    step_overhead_s: float = _constant(8e-3, "stack", 0.7)  # data, logging and synchronising, once a step
+    routing_stall_s: float = _constant(6e-4, "common", 0.7)  # the host reads a router's counts back
+    attention_ageing: float = _constant(0.08, "common", 0.7)  # attention's slowdown for each year of age
+    straggling: float = _constant(0.006, "common", 0.7)  # share of a step lost for each doubling of ranks
+
+    # Memory beyond the tensors.
+    cache_share: float = _constant(0.15, "stack", 0.6)  # freed blocks kept, over short-lived tensors' peak
+    cache_gib: float = _constant(0.5, "stack", 0.7)  # and kept whatever their size
+    fragmentation: float = _constant(0.3, "stack", 0.4, 1)  # share of that cache which cannot be given back
+    runtime_gib: float = _constant(2.5, "stack", 0.3)  # driver context and communication buffers
+
+    # The 80% range is the prediction divided and multiplied by one more than this.
+    time_spread: float = _constant(0.3, "device", 0)
+
+
+FIELDS = {constant.name: constant for constant in fields(Constants)}
+
+
+def scopes(device: Device, stack: str | None) -> dict[Owner, tuple[str, ...]]:
+    """The scopes whose factors apply to each kind of constant, widest first."""
+    return {
+        "device": (f"class/{device.device_class}", f"device/{device.name}"),
+        "stack": (f"stack/{stack}",) if stack else (),
+        "common": (),
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Calibration:
+    """A constant is its common value times the factor of each scope that applies."""
+
+    common: Mapping[str, float] = field(default_factory=dict)
+    factors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    def unbounded(self, device: Device, stack: str | None) -> dict[str, float]:
+        """Each constant's value, before it is held to its physical limit."""
+        chains, values = scopes(device, stack), {}
+        for name, constant in FIELDS.items():
+            factors = (
+                self.factors.get(scope, {}).get(name, 1) for scope in chains[constant.metadata["owner"]]
+            )
+            values[name] = math.prod(factors, start=self.common.get(name, getattr(_PRIORS, name)))
+        return values
+
+    def constants(self, device: Device, stack: str | None) -> Constants:
+        return bounded(self.unbounded(device, stack))
+
+    def has_runs_on(self, device: Device) -> bool:
+        """Whether whole training steps on this very device went into the fit."""
+        return "time_spread" in self.factors.get(f"device/{device.name}", {})
+
+
+def bounded(values: Mapping[str, float]) -> Constants:
+    return Constants(**{name: min(value, FIELDS[name].metadata["at_most"]) for name, value in values.items()})
+
+
+_PRIORS = Constants()

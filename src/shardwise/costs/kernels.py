@@ -1,0 +1,67 @@
+"""The time of one kernel: a smooth function of its shape that never beats a hardware bound."""
+
+import math
+from dataclasses import dataclass
+
+from shardwise.costs.constants import Constants
+from shardwise.hardware.device import Device
+from shardwise.models.kernels import Attend, Matmul
+
+ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+
+_TILE = 64  # tensor cores work on whole tiles of rows, and of a head's dimensions
+_ATTENTION_BACKWARD_FLOPS = 2.5  # five matrix products against the forward pass's two
+
+
+def soft_max(a: float, b: float) -> float:
+    """The longer of two times that overlap, and a little more where they are close."""
+    return math.sqrt(math.hypot(a * a, b * b))
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    """Kernel times on one device. `clock` is the share of its burst FLOP rate that it runs at."""
+
+    device: Device
+    constants: Constants
+    clock: float = 1.0
+
+    def stream_s(self, moved_bytes: float, launches: float = 1) -> float:
+        rate = self.device.hbm_gb_per_s * 1e9 * self.constants.memory_efficiency
+        return launches * self.constants.kernel_floor_s + moved_bytes / rate
+
+    def matmul_s(self, kernel: Matmul, dtype: str, output_bytes: float = 2, experts: bool = False) -> float:
+        """`output_bytes` is the traffic for one output: 8 where it is added to an fp32 gradient."""
+        m, n, k, groups = kernel
+        constants = self.constants
+        efficiency = constants.fp8_efficiency if dtype == "fp8" else constants.matmul_efficiency
+        if experts and groups > 1:
+            efficiency *= constants.grouped_efficiency
+        outputs = groups * _tiled(m) * _tiled(n) + constants.matmul_fill
+        rate = self.device.peak_flops(dtype) * efficiency * self.clock
+        compute_s = 2 * outputs * (k + constants.matmul_ramp) / rate
+        memory_s = self.stream_s(groups * ((m + n) * k * ELEMENT_BYTES[dtype] + m * n * output_bytes), 0)
+        return constants.kernel_floor_s + soft_max(compute_s, memory_s)
+
+    def attention_s(self, kernel: Attend, pieces: int = 1) -> float:
+        """The forward pass in 16 bits, as `pieces` calls that each see a share of the keys."""
+        constants = self.constants
+        queries = kernel.batch * kernel.seq_len * kernel.heads
+        keys = kernel.mean_keys + pieces * constants.attention_ramp
+        # A head narrower than two tiles spends as long on its softmax as a wide one.
+        width = _tiled(kernel.qk_dim) + _tiled(kernel.v_dim)
+        width = max(width, (width + 4 * _TILE) / 2)
+        rate = self.device.peak_flops("bf16") * constants.attention_efficiency * self.clock
+        compute_s = 2 * (queries + constants.attention_fill) * keys * width / rate
+        vectors = kernel.batch * kernel.seq_len * (kernel.heads + kernel.kv_heads)
+        memory_s = self.stream_s(2 * pieces * vectors * (kernel.qk_dim + kernel.v_dim), 0)
+        return pieces * constants.attention_floor_s + soft_max(compute_s, memory_s)
+
+    def attention_backward_s(self, kernel: Attend, pieces: int = 1) -> float:
+        return self.attention_s(kernel, pieces) * max(
+            self.constants.attention_backward, _ATTENTION_BACKWARD_FLOPS
+        )
+
+
+def _tiled(size: float) -> float:
+    return -(-size // _TILE) * _TILE

@@ -1,0 +1,106 @@
+"""Bounds that hold for every way of finishing a partly chosen layout, so that a search can skip it."""
+
+import math
+from collections.abc import Sequence
+
+from shardwise.models.operators import Split, mlp_block
+from shardwise.training.blocks import Machine
+from shardwise.training.layers import Cost, LayerCosts
+from shardwise.training.layout import Layout
+from shardwise.training.memory import GIB
+from shardwise.training.state import State
+from shardwise.training.step import send_times_s, with_overheads_s
+
+_KEPT = {"none": "saved_bytes", "selective": "selective_bytes", "full": "full_bytes"}
+
+
+def mlp_token_s(machine: Machine, precision: str) -> float:
+    """The least time that one token spends in all the MLPs, forward and backward."""
+    job, constants = machine.job, machine.constants
+    flops = sum(
+        job.model.layers.count(layer) * operator.kernel.flops
+        for layer in job.layer_kinds
+        for operator in mlp_block(job.model, layer, Split())
+    )
+    efficiency = max(constants.matmul_efficiency, constants.fp8_efficiency) * constants.sustained_clock
+    return 3 * flops / (job.cluster.device.peak_flops(precision) * efficiency)
+
+
+def shared_time_s(machine: Machine, layout: Layout, micro_batch_s: float) -> float:
+    """The step if all devices shared the work evenly, and lost nothing else."""
+    job = machine.job
+    count = job.global_batch / layout.micro_batch * layout.tp * layout.cp / job.cluster.devices
+    return with_overheads_s(machine, count * micro_batch_s)
+
+
+def work_s(cost: Cost, hidden_share: float, selective: bool = False) -> float:
+    """Forward and backward, less the share of the experts' traffic that the schedule may hide."""
+    return cost.forward_s + cost.backward_s + selective * cost.selective_s - hidden_share * cost.ep_s
+
+
+def stage_room(
+    machine: Machine, layout: Layout, costs: LayerCosts, state: State, capacity_bytes: float, folded: bool
+) -> list[float]:
+    """How many of the model's commonest layer each stage can hold at most.
+
+    A stage keeps a micro-batch in flight for each stage from it to the end; or, when the pipeline is
+    `folded` into a V, at least for each from the start to it.
+    """
+    layer, count = costs.commonest, machine.job.micro_batches(layout)
+    free_bytes = capacity_bytes - machine.constants.runtime_gib * GIB - costs.scratch_bytes
+    layer_bytes = state.bytes_for(layer.dense_parameters, layer.expert_parameters)
+    if machine.job.framework.fp32_weights and count == 1:  # gradients need not be alive with the activations
+        layer_bytes -= layer.dense_parameters * state.dense.gradient_bytes
+        layer_bytes -= layer.expert_parameters * state.expert.gradient_bytes
+    kept_bytes = getattr(layer, _KEPT[layout.recompute])
+    stages = range(1, layout.pp + 1) if folded else range(layout.pp, 0, -1)
+    return [free_bytes // (layer_bytes + (held if held < count else count) * kept_bytes) for held in stages]
+
+
+def busiest_stage_s(
+    layout: Layout, costs: LayerCosts, hidden_share: float, room: Sequence[float] = ()
+) -> float:
+    """One micro-batch on the busiest stage, given that layers are whole and stages have only so much `room`."""
+    pp, layers, selective = layout.pp, costs.commonest_count, layout.recompute == "selective"
+    if room and sum(room) < layers:
+        return math.inf
+    layer_s, last_s = (
+        work_s(costs.commonest, hidden_share, selective),
+        work_s(costs.last, hidden_share, selective),
+    )
+    most = -(-layers // pp)
+    while room and min(room) < most and sum(limit if limit < most else most for limit in room) < layers:
+        most += 1
+    # Either the stage with the head takes what the others leave, or one of them takes a layer more.
+    with_head_s = min((most + 1) * layer_s, last_s + (layers - (pp - 1) * most) * layer_s)
+    return max(work_s(costs.whole, hidden_share, selective) / pp, most * layer_s, last_s, with_head_s)
+
+
+def update_s(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> float:
+    """The average stage's update, with the least that gathering its weights can cost."""
+    dense, expert = costs.whole.dense_parameters - costs.shared_parameters, costs.whole.expert_parameters
+    gather_s = machine.exposed_s(dense * state.dense.gather_s + expert * state.expert.gather_s, math.inf)
+    return (dense * state.dense.update_s + expert * state.expert.update_s + gather_s) / layout.pp
+
+
+def sends_s(machine: Machine, layout: Layout, costs: LayerCosts) -> float:
+    """What every stage loses, for one micro-batch, to sending one chunk's results."""
+    return 2 * send_times_s(machine, layout, costs)[0]
+
+
+def pipeline_s(machine: Machine, layout: Layout, costs: LayerCosts, hidden_share: float) -> float:
+    """For a given split: each stage works on every micro-batch, and waits for the first and the last to pass."""
+    split, count = layout.stage_layers, machine.job.micro_batches(layout)
+    chunk_s = costs.by_chunk("work_s", split)
+    if layout.recompute != "none":
+        chunk_s = [work + redone for work, redone in zip(chunk_s, costs.redone_s(layout), strict=True)]
+    passing_s = costs.by_chunk("forward_s", split) if layout.splits_backward else chunk_s
+    if hidden_share:
+        chunk_s = [
+            work - hidden_share * ep for work, ep in zip(chunk_s, costs.by_chunk("ep_s", split), strict=True)
+        ]
+    longest_s = wait_s = 0.0
+    for busy_s, pass_s in zip(layout.by_stage(chunk_s), passing_s, strict=False):
+        longest_s = max(longest_s, wait_s + count * busy_s)
+        wait_s += pass_s
+    return longest_s

@@ -1,0 +1,170 @@
+"""The time and memory of one layout."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardwise.costs.constants import Calibration, Constants
+from shardwise.models import counts
+from shardwise.training.blocks import Machine, machine_for
+from shardwise.training.explain import bottleneck, caveats
+from shardwise.training.job import Job
+from shardwise.training.layers import LayerPricer
+from shardwise.training.layout import Layout
+from shardwise.training.memory import GIB, StageMemory, reserved_bytes, stage_memory, stage_parameters
+from shardwise.training.replay import steady_work_s
+from shardwise.training.state import state_for
+from shardwise.training.step import Step, step_for
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelSize:
+    name: str
+    layers: int
+    parameters: int
+    active_parameters: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Stage:
+    """One device of a pipeline stage."""
+
+    layers: int
+    parameters: int  # that it computes with, before ZeRO shards them
+    micro_batch_time_s: float
+    allocated_gib: float
+    reserved_gib: float
+    device_gib: float
+    peak_at: str  # loss, backward or optimizer
+    memory_breakdown_gib: dict[str, float]  # adds up to device_gib
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Estimate:
+    """docs/training.md describes each field. Memory is the worst stage's."""
+
+    model: ModelSize
+    framework: str
+    year: int
+    device: str
+    devices: int
+    devices_per_node: int
+    inter_node_gbit_s: float
+    seq_len: int
+    global_batch: int
+    layout: Layout
+    micro_batches: int
+    step_time_s: float
+    step_time_low_s: float
+    step_time_high_s: float
+    tokens_per_s_per_device: float
+    mfu: float
+    allocated_gib: float
+    reserved_gib: float
+    device_gib: float
+    needed_gib: float
+    capacity_gib: float
+    fits: bool
+    time_breakdown_s: dict[str, float]
+    memory_breakdown_gib: dict[str, float]
+    stages: tuple[Stage, ...]
+    bottleneck: str
+    days: float | None = None
+    cost: float | None = None
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. Its `layout` also repeats the job's settings, so that it stands alone."""
+        result = asdict(self)
+        job = (
+            "framework",
+            "year",
+            "devices",
+            "devices_per_node",
+            "inter_node_gbit_s",
+            "seq_len",
+            "global_batch",
+        )
+        result["layout"] = {**{key: result[key] for key in job}, **result["layout"]}
+        return result
+
+
+def price(job: Job, layout: Layout, constants: Constants) -> tuple[Step, list[StageMemory]]:
+    """A layout's step and memory, whether or not its framework would run it."""
+    machine = machine_for(job, constants)
+    costs, state = LayerPricer(machine).costs(layout), state_for(machine, layout)
+    return step_for(machine, layout, costs, state), stage_memory(machine, layout, costs, state)
+
+
+def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
+    cluster, model = job.cluster, job.model
+    constants = calibration.constants(cluster.device, job.framework.name)
+    step, memory = price(job, layout, constants)
+    time_s, breakdown_s = step.time_s(), step.breakdown_s()
+    stages = tuple(
+        _stage(step.machine, round(layers), round(dense + expert), work_s, stage)
+        for layers, dense, expert, work_s, stage in zip(
+            layout.by_stage(layout.stage_layers),
+            *stage_parameters(step.costs, layout),
+            steady_work_s(layout, step.timings),
+            memory,
+            strict=True,
+        )
+    )
+    worst = max(stages, key=lambda stage: (stage.device_gib, stage.allocated_gib))
+    needed_gib = max(stage.needed for stage in memory) / GIB
+    flops = 3 * counts.forward_flops(model, job.seq_len) * job.global_batch
+    return Estimate(
+        model=ModelSize(
+            name=model.name,
+            layers=len(model.layers),
+            parameters=counts.parameters(model),
+            active_parameters=counts.active_parameters(model),
+        ),
+        framework=job.framework.name,
+        year=job.year,
+        device=cluster.device.name,
+        devices=cluster.devices,
+        devices_per_node=cluster.devices_per_node,
+        inter_node_gbit_s=cluster.inter_node_gbit_s,
+        seq_len=job.seq_len,
+        global_batch=job.global_batch,
+        layout=layout,
+        micro_batches=job.micro_batches(layout),
+        step_time_s=time_s,
+        step_time_low_s=time_s / (1 + constants.time_spread),
+        step_time_high_s=time_s * (1 + constants.time_spread),
+        tokens_per_s_per_device=job.global_batch * job.seq_len / time_s / cluster.devices,
+        mfu=flops / time_s / cluster.devices / cluster.device.peak_flops("bf16"),
+        allocated_gib=worst.allocated_gib,
+        reserved_gib=worst.reserved_gib,
+        device_gib=worst.device_gib,
+        needed_gib=needed_gib,
+        capacity_gib=cluster.device.hbm_gib,
+        fits=needed_gib <= cluster.device.hbm_gib,
+        time_breakdown_s=breakdown_s,
+        memory_breakdown_gib=worst.memory_breakdown_gib,
+        stages=stages,
+        bottleneck=bottleneck(breakdown_s),
+        notes=tuple(caveats(job, layout, calibration, needed_gib)),
+    )
+
+
+def _stage(machine: Machine, layers: int, parameters: int, work_s: float, memory: StageMemory) -> Stage:
+    allocated_gib, reserved_gib = memory.allocated / GIB, reserved_bytes(machine, memory) / GIB
+    runtime_gib, capacity_gib = machine.constants.runtime_gib, machine.job.cluster.device.hbm_gib
+    tensors = ("weights", "gradients", "optimizer", "activations", "logits", "workspace")
+    device_gib = reserved_gib + runtime_gib
+    return Stage(
+        layers=layers,
+        parameters=parameters,
+        micro_batch_time_s=work_s,
+        allocated_gib=allocated_gib,
+        reserved_gib=reserved_gib,
+        device_gib=min(device_gib, capacity_gib) if memory.needed / GIB <= capacity_gib else device_gib,
+        peak_at=memory.moment,
+        memory_breakdown_gib={
+            **{name: getattr(memory, name) / GIB for name in tensors},
+            "allocator": reserved_gib - allocated_gib,
+            "runtime": runtime_gib,
+        },
+    )

@@ -1,0 +1,95 @@
+"""Finishing a layout: the split of its layers, and how many of them it recomputes, so that it fits."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardwise.training.balance import balance
+from shardwise.training.blocks import Machine
+from shardwise.training.layers import LayerCosts
+from shardwise.training.layout import Layout
+from shardwise.training.memory import StageMemory, stage_memory
+from shardwise.training.stages import default_split
+from shardwise.training.state import State
+
+_SHIFT_TRIES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Fitter:
+    """For the layouts that share one cut and one sharding."""
+
+    machine: Machine
+    costs: LayerCosts
+    state: State
+    capacity_bytes: float
+    pinned_split: tuple[int, ...] | None
+
+    def splits(self, layout: Layout) -> list[tuple[int, ...]]:
+        """The framework's own split, and those that balance time with and without the recompute."""
+        if self.pinned_split:
+            return [self.pinned_split]
+        splits: list[tuple[int, ...] | None] = [default_split(self.machine.job, layout.pp * layout.vpp)]
+        if self._may_move(layout):
+            splits.append(self._balance(layout))
+            if self._may_recompute_some(layout):
+                splits.append(self._balance(layout.but(recompute="none")))
+        return [split for split in dict.fromkeys(splits) if split and 0 not in split[1:-1]]
+
+    def fitted(self, layout: Layout) -> Iterator[Layout]:
+        """The layout with as little recompute as fits; and with less, if moving layers makes room."""
+        options = max(layout.stage_layers) if self._may_recompute_some(layout) else 1
+
+        def option(index: int) -> Layout:
+            return layout.but(recompute_layers=(index + 1) * layout.vpp) if index < options - 1 else layout
+
+        least = bisect_left(range(options), True, key=lambda index: self.fits(option(index)))
+        if least < options:
+            yield option(least)
+        if least and self._may_move(layout) and (moved := self.shifted(option(least - 1))):
+            yield moved
+
+    def least_recompute(self, layout: Layout) -> Layout:
+        return layout.but(recompute_layers=layout.vpp) if self._may_recompute_some(layout) else layout
+
+    def fits(self, layout: Layout) -> bool:
+        return self.needed_bytes(layout) <= self.capacity_bytes
+
+    def needed_bytes(self, layout: Layout) -> float:
+        return max(stage.needed for stage in stage_memory(self.machine, layout, self.costs, self.state))
+
+    def shifted(self, layout: Layout) -> Layout | None:
+        """The layout with layers moved from stages that overflow to those with room, if that makes it fit."""
+        limits = [float(len(self.costs.kind_of))] * layout.pp
+        for attempt in range(_SHIFT_TRIES + 1):
+            stages = stage_memory(self.machine, layout, self.costs, self.state)
+            if all(stage.needed <= self.capacity_bytes for stage in stages):
+                return layout
+            held = layout.by_stage(layout.stage_layers)
+            limits = list(map(min, limits, map(self._layers_that_fit, stages, held)))
+            split = self._balance(layout, limits) if attempt < _SHIFT_TRIES else None
+            if not split:
+                break
+            layout = layout.but(stage_layers=split)
+        return None
+
+    def _layers_that_fit(self, stage: StageMemory, layers: float) -> float:
+        """Judged from what each of the stage's layers takes now."""
+        layer = self.costs.commonest
+        layer_bytes = self.state.bytes_for(layer.dense_parameters, layer.expert_parameters)
+        return layers + (self.capacity_bytes - stage.needed) // (
+            layer_bytes + stage.activations / max(1, layers)
+        )
+
+    def _balance(self, layout: Layout, limits: Sequence[float] = ()) -> tuple[int, ...] | None:
+        """Recomputing a few layers adds much the same to every stage, so it does not tip the balance."""
+        return balance(
+            layout, self.costs.weights["none" if layout.recompute_layers else layout.recompute], limits
+        )
+
+    def _may_move(self, layout: Layout) -> bool:
+        return layout.pp > 1 and self.machine.job.framework.uneven_stages and not self.pinned_split
+
+    def _may_recompute_some(self, layout: Layout) -> bool:
+        some = self.machine.job.framework.recomputes_some_layers
+        return some and layout.recompute == "full" and layout.recompute_layers is None

@@ -1,0 +1,154 @@
+"""Finding the fastest layouts that fit, best first.
+
+A queue holds partly chosen layouts, each under a bound on the step time of every way to finish it. The
+lowest is taken and chosen a step further. When a whole, replayed layout comes to the front, nothing
+that is left can beat it.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from itertools import count
+
+from shardwise.costs.constants import Constants
+from shardwise.models.architecture import Moe
+from shardwise.training import bounds
+from shardwise.training.blocks import machine_for, routing_s, split_of
+from shardwise.training.fitting import Fitter
+from shardwise.training.layers import LayerCosts, LayerPricer
+from shardwise.training.layout import Layout
+from shardwise.training.memory import GIB
+from shardwise.training.space import Space
+from shardwise.training.state import State, state_for
+from shardwise.training.step import step_for, with_overheads_s
+
+# A bound, the layout so far, and the step that takes it further; None once the bound is its time.
+Node = tuple[float, Layout, "Callable[[Layout], Iterator[Node]] | None"]
+
+_ROUNDING = 1 - 1e-9  # a bound that rounding lifted past the time would reorder equals
+
+
+def shape(layout: Layout) -> Hashable:
+    """Layouts of one shape differ only in their switches, and a search reports only the best of them."""
+    return layout.tp, layout.pp, layout.vpp, layout.cp, layout.ep, layout.etp, layout.micro_batch
+
+
+class Search:
+    """`considered` counts the layouts that were judged one by one; bounds rule out the rest by family."""
+
+    def __init__(self, space: Space, constants: Constants, headroom_gib: float = 0) -> None:
+        job = space.job
+        self.space, self.considered = space, 0
+        self.machine = machine_for(job, constants)
+        self.pricer = LayerPricer(self.machine)
+        self.capacity_bytes = (job.cluster.device.hbm_gib - headroom_gib) * GIB
+        self._states: dict[Hashable, State] = {}
+        self._may_fold = "dualpipev" in job.framework.schedules and space.pins.get("schedule") in (
+            None,
+            "dualpipev",
+        )
+        self._hidden_share = self._may_fold * (1 - constants.overlap_cost)
+        self._sparse_layers = sum(isinstance(layer.mlp, Moe) for layer in job.model.layers)
+
+    def fastest(self) -> Iterator[tuple[float, Layout]]:
+        """The best layout of each shape with its step time, fastest first."""
+        order, settled = count(), set()
+        queue = [(bound_s, next(order), layout, step) for bound_s, layout, step in self._attention_cuts()]
+        heapq.heapify(queue)
+        while queue:
+            bound_s, _, layout, step = heapq.heappop(queue)
+            if layout.stage_layers and shape(layout) in settled:
+                continue
+            if step is None:
+                settled.add(shape(layout))
+                yield bound_s, layout
+                continue
+            for child_s, child, further in step(layout):
+                if child_s < math.inf:
+                    child_s = max(bound_s, child_s * _ROUNDING) if further else child_s
+                    heapq.heappush(queue, (child_s, next(order), child, further))
+
+    def fitter(self, layout: Layout, costs: LayerCosts) -> Fitter:
+        key = (layout.tp, layout.dp * layout.cp, layout.ep * layout.etp, layout.zero, layout.shard_size)
+        if key not in self._states:
+            self._states[key] = state_for(self.machine, layout)
+        split = tuple(self.space.pins.get("stage_layers", ()))
+        return Fitter(self.machine, costs, self._states[key], self.capacity_bytes, split)
+
+    def _attention_cuts(self) -> Iterator[Node]:
+        token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))
+        for layout in self.space.attention_cuts():
+            tokens = layout.micro_batch * self.space.job.seq_len / (layout.cp * layout.tp)
+            work_s = self.pricer.attention_s(layout) + tokens * token_s
+            yield (
+                bounds.shared_time_s(self.machine, layout, work_s),
+                layout,
+                partial(self._expert_cuts, work_s),
+            )
+
+    def _expert_cuts(self, work_s: float, cut: Layout) -> Iterator[Node]:
+        moe, split = self.space.job.model.moe, split_of(self.space.job, cut)
+        for layout in self.space.expert_cuts(cut):
+            pass_s = routing_s(self.machine, split._replace(ep=layout.ep, etp=layout.etp), moe) if moe else 0
+            traffic_s = 2 * pass_s * self._sparse_layers * (1 - self._hidden_share)
+            yield bounds.shared_time_s(self.machine, layout, work_s + traffic_s), layout, self._layers
+
+    def _layers(self, layout: Layout) -> Iterator[Node]:
+        costs = self.pricer.costs(layout)
+        work_s = bounds.work_s(costs.whole, self._hidden_share)
+        yield bounds.shared_time_s(self.machine, layout, work_s), layout, partial(self._grids, costs)
+
+    def _grids(self, costs: LayerCosts, cut: Layout) -> Iterator[Node]:
+        for layout in self.space.grids(cut):
+            stage_s = bounds.busiest_stage_s(layout, costs, self._hidden_share)
+            yield self._step_s(layout, stage_s, 0), layout, partial(self._shardings, costs)
+
+    def _shardings(self, costs: LayerCosts, grid: Layout) -> Iterator[Node]:
+        for sharded in self.space.shardings(grid):
+            fitter = self.fitter(sharded, costs)
+            update_s = bounds.update_s(self.machine, sharded, costs, fitter.state)
+            for layout in self.space.recomputes(sharded):
+                self.considered += 1
+                stage_s = {}
+                for folded in {False, self._may_fold and layout.pp > 1}:
+                    room = bounds.stage_room(
+                        self.machine, layout, costs, fitter.state, self.capacity_bytes, folded
+                    )
+                    stage_s[folded] = bounds.busiest_stage_s(layout, costs, folded * self._hidden_share, room)
+                further = partial(self._pipelines, fitter, stage_s, update_s)
+                yield self._step_s(layout, min(stage_s.values()), update_s), layout, further
+
+    def _pipelines(
+        self, fitter: Fitter, stage_s: dict[bool, float], update_s: float, sharded: Layout
+    ) -> Iterator[Node]:
+        chunk_sends_s: dict[str, float] = {}
+        for layout in self.space.pipelines(sharded):
+            self.considered += 1
+            if layout.schedule not in chunk_sends_s:
+                chunk_sends_s[layout.schedule] = bounds.sends_s(self.machine, layout, fitter.costs)
+            rest_s = (
+                update_s + self.space.job.micro_batches(layout) * layout.vpp * chunk_sends_s[layout.schedule]
+            )
+            bound_s = self._step_s(layout, stage_s[layout.schedule == "dualpipev"], rest_s)
+            yield bound_s, layout, partial(self._splits, fitter, rest_s)
+
+    def _splits(self, fitter: Fitter, rest_s: float, unsplit: Layout) -> Iterator[Node]:
+        hidden_share = self._hidden_share * (unsplit.schedule == "dualpipev")
+        for split in fitter.splits(unsplit):
+            layout = unsplit.but(stage_layers=split)
+            pipeline_s = bounds.pipeline_s(
+                self.machine, fitter.least_recompute(layout), fitter.costs, hidden_share
+            )
+            yield with_overheads_s(self.machine, pipeline_s + rest_s), layout, partial(self._fit, fitter)
+
+    def _fit(self, fitter: Fitter, split: Layout) -> Iterator[Node]:
+        for layout in fitter.fitted(split):
+            step = step_for(self.machine, layout, fitter.costs, fitter.state)
+            yield step.least_time_s(), layout, partial(self._replay, fitter)
+
+    def _replay(self, fitter: Fitter, layout: Layout) -> Iterator[Node]:
+        yield step_for(self.machine, layout, fitter.costs, fitter.state).time_s(), layout, None
+
+    def _step_s(self, layout: Layout, stage_s: float, rest_s: float) -> float:
+        return with_overheads_s(self.machine, self.space.job.micro_batches(layout) * stage_s + rest_s)

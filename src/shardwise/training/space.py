@@ -1,0 +1,183 @@
+"""The layouts that a search looks through, chosen a few settings at a time.
+
+Each step takes a layout whose earlier settings are fixed, and yields its legal ways to fix the next.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import product
+from typing import Any, TypeVar
+
+from shardwise.training import rules
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+from shardwise.training.settings import MAX_CHUNKS, MAX_STAGES, Settings
+
+Choice = TypeVar("Choice")
+
+MAX_MICRO_BATCH = 256
+
+
+@cache
+def divisors(number: int) -> tuple[int, ...]:
+    low = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return tuple(sorted({*low, *(number // factor for factor in low)}))
+
+
+@dataclass(frozen=True, slots=True)
+class Space:
+    """A job's layouts that agree with the layout settings in `pins`."""
+
+    job: Job
+    pins: Settings
+    _known: dict[Hashable, list[dict[str, Any]]] = field(default_factory=dict, repr=False, compare=False)
+
+    def attention_cuts(self) -> Iterator[Layout]:
+        """tp and cp with their switches, and the micro-batch."""
+        job, pins, devices = self.job, self.pins, self.job.cluster.devices
+        precision = pins.get("precision", "bf16")
+        base = Layout(
+            precision=precision,
+            attention=pins.get("attention", "unfused" if precision == "fp32" else "flash"),
+            compile=pins.get("compile", False),
+        )
+        if any(rules.job_faults(job, base)):
+            return
+        for tp in self._divisors("tp", devices):
+            switches: list[tuple[bool, ...]] = [(False, False)]
+            if tp > 1:
+                switches = list(
+                    product(
+                        *(self._open(name, (True, False)) for name in ("sequence_parallel", "tp_overlap"))
+                    )
+                )
+            for cp, (sequence_parallel, tp_overlap) in product(self._divisors("cp", devices // tp), switches):
+                for cp_mode in self._open("cp_mode", job.framework.cp_modes) if cp > 1 else (base.cp_mode,):
+                    cut = base.but(
+                        tp=tp,
+                        cp=cp,
+                        cp_mode=cp_mode,
+                        sequence_parallel=sequence_parallel,
+                        tp_overlap=tp_overlap,
+                        etp=1 if job.model.moe and job.framework.free_etp else tp,
+                    )
+                    if not any(rules.layer_faults(job, cut)):
+                        yield from (cut.but(micro_batch=size) for size in self._micro_batches(tp * cp))
+
+    def expert_cuts(self, layout: Layout) -> Iterator[Layout]:
+        """ep and etp. An expert is cut across nodes only where attention is too."""
+        job, moe, devices = self.job, self.job.model.moe, self.job.cluster.devices
+        if not moe:
+            return iter([layout] if self.pins.get("ep", 1) == 1 else [])
+        widest = max(layout.tp, self.pins.get("etp", job.cluster.fast_domain))
+        options = (
+            {"ep": ep, "etp": etp}
+            for ep in self._divisors("ep", math.gcd(moe.experts, devices))
+            for etp in self._divisors("etp", devices // ep)
+            if etp <= widest
+        )
+        return self._legal(layout, options, [rules.layer_faults], ("experts", layout.tp))
+
+    def grids(self, layout: Layout) -> Iterator[Layout]:
+        """pp, and with it dp."""
+        ranks = self.job.cluster.devices // (layout.tp * layout.cp)
+        options = ({"pp": pp, "dp": dp} for pp, dp in self._pipelines_and_replicas(ranks))
+        key = ("grid", ranks, layout.micro_batch, layout.ep * layout.etp)
+        return self._legal(layout, options, [rules.grid_faults], key)
+
+    def shardings(self, layout: Layout) -> Iterator[Layout]:
+        """zero and shard_size. Overlapping dp traffic never costs time or memory, so it is on unless pinned."""
+        framework, ranks = self.job.framework, layout.dp * layout.cp
+        per_node = self.job.cluster.fast_domain // layout.tp
+        overlap = self.pins.get("dp_overlap", layout.pp == 1 or framework.dp_overlap)
+
+        def shard_sizes(zero: int) -> Sequence[int]:
+            """Hybrid sharding pays where a group fills whole nodes; at zero 1, exactly one."""
+            groups = [
+                size for size in divisors(ranks)[1:-1] if size == per_node or (zero > 1 and size > per_node)
+            ]
+            return self._open("shard_size", [ranks, *groups] if zero else [1])
+
+        options = (
+            {"zero": zero, "shard_size": size, "dp_overlap": overlap}
+            for zero in self._open(
+                "zero", sorted(framework.zero_stages, key=lambda zero: zero != framework.zero)
+            )
+            for size in shard_sizes(zero)
+            if size <= ranks
+        )
+        return self._legal(
+            layout, options, [rules.state_faults], ("state", layout.tp, ranks, layout.expert_dp)
+        )
+
+    def recomputes(self, layout: Layout) -> Iterator[Layout]:
+        """The kind of recompute. How many layers it takes is settled with the stages."""
+        layers = self.pins.get("recompute_layers")
+        kinds = self._open("recompute", self.job.framework.recompute if layers is None else ("full",))
+        options = (
+            {"recompute": kind if layers != 0 else "none", "recompute_layers": layers or None}
+            for kind in kinds
+        )
+        return self._legal(layout, options, [rules.recompute_faults], "recompute")
+
+    def pipelines(self, layout: Layout) -> Iterator[Layout]:
+        """The schedule and vpp."""
+        job, pp, split = self.job, layout.pp, self.pins.get("stage_layers")
+        most = min(len(job.model.layers) + 2, MAX_CHUNKS) // pp
+        chunks = {
+            "interleaved": range(2, most + 1),
+            "zero-bubble": range(1, most + 1),
+            "dualpipev": range(2, 3),
+        }
+        options = (
+            {"schedule": schedule, "vpp": vpp}
+            for schedule in self._open("schedule", job.framework.schedules if pp > 1 else ("none",))
+            for vpp in self._open("vpp", chunks.get(schedule, [1]))
+            if not split or len(split) == pp * vpp
+        )
+        groups = [
+            rules.schedule_shape_faults,
+            rules.schedule_faults,
+            rules.pipeline_faults,
+            rules.recompute_faults,
+        ]
+        return self._legal(layout, options, groups, ("pipeline", pp, job.micro_batches(layout)))
+
+    def _pipelines_and_replicas(self, ranks: int) -> Iterator[tuple[int, int]]:
+        for pp in self._divisors("pp", ranks):
+            if (
+                pp <= min(MAX_STAGES, len(self.job.model.layers) + 2)
+                and self.pins.get("dp", ranks // pp) == ranks // pp
+            ):
+                yield pp, ranks // pp
+
+    def _micro_batches(self, model_ranks: int) -> list[int]:
+        batch = self.job.global_batch
+        replicas = [dp for _, dp in self._pipelines_and_replicas(self.job.cluster.devices // model_ranks)]
+        sizes = self._open("micro_batch", [size for size in divisors(batch) if size <= MAX_MICRO_BATCH])
+        return [size for size in sizes if any(batch % (dp * size) == 0 for dp in replicas)]
+
+    def _open(self, name: str, choices: Sequence[Choice]) -> Sequence[Choice]:
+        pins: Any = self.pins
+        return [pins[name]] if name in pins else choices
+
+    def _divisors(self, name: str, number: int) -> list[int]:
+        return [size for size in self._open(name, divisors(number)) if number % size == 0]
+
+    def _legal(
+        self,
+        layout: Layout,
+        options: Iterable[dict[str, Any]],
+        groups: Sequence[Callable[[Job, Layout], Iterator[str]]],
+        key: Hashable,
+    ) -> Iterator[Layout]:
+        """The options that break none of the rules. `key` holds all of the layout that this depends on."""
+        if key not in self._known:
+            self._known[key] = [
+                option
+                for option in options
+                if not any(any(faults(self.job, layout.but(**option))) for faults in groups)
+            ]
+        return (layout.but(**option) for option in self._known[key])

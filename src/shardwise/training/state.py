@@ -1,0 +1,131 @@
+"""Weights, gradients and optimizer state: the memory that they take and the time that they cost."""
+
+from typing import NamedTuple
+
+from shardwise.costs.collectives import Collective
+from shardwise.hardware.placement import Group
+from shardwise.models.operators import FP32_BYTES
+from shardwise.training.blocks import Machine
+from shardwise.training.layout import Layout
+
+_ADAM_BYTES = 2 * FP32_BYTES
+_BUCKET_BYTES = 2**28  # gradients travel in buckets, or layer by layer, and each pays the latency
+
+
+class Rates(NamedTuple):
+    """What one parameter costs the device that uses it."""
+
+    weight_bytes: float
+    gradient_bytes: float
+    optimizer_bytes: float
+    gather_s: float  # one gathering of the weights
+    reduce_s: float  # one reduction of the gradients among those that share them
+    replicate_s: float  # and across the groups of hybrid sharding
+    update_s: float
+
+
+class State(NamedTuple):
+    dense: Rates
+    expert: Rates
+    every_micro_batch: bool  # whether gradients are reduced after each micro-batch, not once a step
+    gathered_bytes: float  # of a parameter that ZeRO 3 has gathered for use
+    unreduced_bytes: float  # of a gradient that waits to be reduced and sharded
+
+    def bytes_for(self, dense: float, expert: float) -> float:
+        """The weights, gradients and optimizer state of so many parameters."""
+        return dense * sum(self.dense[:3]) + expert * sum(self.expert[:3])
+
+
+def state_for(machine: Machine, layout: Layout) -> State:
+    """In a pipeline even ZeRO 2 and 3 keep whole weights and gradients from the first micro-batch to the last."""
+    framework, zero = machine.job.framework, layout.zero
+    compute_bytes = FP32_BYTES if layout.precision == "fp32" else 2
+    # Under fp16, gradients stay in 16 bits, and the optimizer keeps an fp32 copy of its share.
+    scaled = layout.precision == "fp16" and not framework.fp32_weights
+    gradient_bytes = 2 if scaled else FP32_BYTES
+    reduce_bytes = min(gradient_bytes, max(compute_bytes, {"fsdp": 2, "deepspeed": 2}.get(framework.name, 4)))
+    optimizer_bytes = _ADAM_BYTES + FP32_BYTES * (
+        (compute_bytes < FP32_BYTES or framework.fp32_weights) + scaled
+    )
+    streams = zero > 1 and layout.pp == 1
+
+    def rates(ranks: int, stride: int) -> Rates:
+        copies = max(1, layout.dp * layout.cp // layout.shard_size) if zero else ranks
+        shards = max(1, ranks // copies)
+        sharing, replicas = machine.group(shards, stride), machine.group(ranks // shards, stride * shards)
+        weight_share = (0 if framework.fp32_weights else 1 / shards) if streams and zero == 3 else 1
+        return Rates(
+            weight_bytes=compute_bytes * weight_share,
+            gradient_bytes=gradient_bytes * (1 / shards if streams else 1),
+            optimizer_bytes=optimizer_bytes / shards,
+            gather_s=_byte_s(machine, "all_gather", sharing) * compute_bytes,
+            reduce_s=_byte_s(machine, "reduce_scatter", sharing) * reduce_bytes,
+            replicate_s=_byte_s(machine, "all_reduce", replicas) * reduce_bytes / shards,
+            update_s=machine.kernels.stream_s(machine.constants.optimizer_bytes, 0) / shards,
+        )
+
+    return State(
+        dense=rates(layout.dp * layout.cp, layout.tp),
+        expert=rates(layout.expert_dp, layout.ep * layout.etp),
+        every_micro_batch=streams,
+        gathered_bytes=compute_bytes if streams and zero == 3 else 0,
+        unreduced_bytes=compute_bytes + reduce_bytes if streams else 0,
+    )
+
+
+def _byte_s(machine: Machine, collective: Collective, group: Group) -> float:
+    bucket_bytes = max(_BUCKET_BYTES, 2**22 * group.ranks)  # frameworks grow their buckets with the group
+    return machine.traffic_s(collective, bucket_bytes, group) / bucket_bytes
+
+
+class StateTimes(NamedTuple):
+    """What a stage's state adds to a step, outside its forward and backward passes."""
+
+    reduce_s: float  # exposed, before the update
+    update_s: float
+    gather_s: float  # exposed, after it
+
+
+def state_times(
+    machine: Machine,
+    layout: Layout,
+    state: State,
+    *,
+    dense: float,
+    expert: float,
+    lead: float,
+    forward_s: float,
+    backward_s: float,
+) -> StateTimes:
+    """For a stage with these parameters and these times for one micro-batch.
+
+    Its `lead` parameters are the first that forward needs and the last that backward finishes, so
+    nothing can hide their traffic.
+    """
+    one, other, count = state.dense, state.expert, machine.job.micro_batches(layout)
+    gather_s = dense * one.gather_s + expert * other.gather_s
+    reduce_s = dense * one.reduce_s + expert * other.reduce_s
+    replicate_s = dense * one.replicate_s + expert * other.replicate_s
+    update_s = dense * one.update_s + expert * other.update_s
+    if not layout.dp_overlap:
+        forward_s = backward_s = 0
+    elif layout.vpp > 1:  # the other chunks' last round runs while one chunk's gradients travel
+        rounds = max(1, min(layout.pp, count) * (layout.vpp - 1) / layout.vpp)
+        forward_s, backward_s = rounds * forward_s, rounds * backward_s
+    bare = min(1, lead / (dense + expert)) if dense + expert else 0
+
+    def exposed_s(transfer_s: float, window_s: float) -> float:
+        return bare * transfer_s + machine.exposed_s((1 - bare) * transfer_s, window_s)
+
+    if not state.every_micro_batch:
+        return StateTimes(
+            exposed_s(reduce_s + replicate_s, backward_s), update_s, exposed_s(gather_s, forward_s)
+        )
+    # Shards are packed into a buffer before they travel, and unpacked after.
+    copies_s = machine.kernels.stream_s(
+        (dense + expert) * (4 * state.gathered_bytes + state.unreduced_bytes), 0
+    )
+    back_s = reduce_s + (gather_s if state.gathered_bytes else 0)
+    all_back_s = (count - 1) * exposed_s(back_s, backward_s) + exposed_s(back_s + replicate_s, backward_s)
+    gathers = count if state.gathered_bytes or machine.job.framework.fp32_weights else 1
+    return StateTimes(all_back_s + count * copies_s, update_s, gathers * exposed_s(gather_s, forward_s))
