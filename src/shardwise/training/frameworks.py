@@ -21,10 +21,12 @@ class Framework:
     hybrid_zero_stages: tuple[int, ...] = ()  # those that can shard within groups
     recompute: tuple[Recompute, ...] = ("none", "selective", "full")
     recomputes_some_layers: bool = True
+    recomputes_by_stage: bool = False  # so the chunks of a stage may recompute unequal numbers of layers
     tp_overlap: bool = False
     free_etp: bool = False  # whether etp can be something other than tp or 1
     repeats_kv_heads: bool = False  # for all-to-all cp over more ranks than there are KV heads
     uneven_stages: bool = True
+    empty_chunks: bool = False  # between the first and the last
     compiles: bool = False
 
     # Its defaults.
@@ -50,6 +52,7 @@ _MEGATRON = Framework(
     hybrid_zero_stages=(1, 3),
     tp_overlap=True,
     free_etp=True,
+    empty_chunks=True,
     zero=1,
     pads_vocab=True,
     logit_bytes=6,  # 16-bit logits and their fp32 softmax, which becomes the gradient in place
@@ -65,6 +68,7 @@ FRAMEWORKS: dict[str, Framework] = {
             schedules=("1f1b", "interleaved", "dualpipev"),
             zero_stages=(0, 1),
             hybrid_zero_stages=(),
+            recomputes_by_stage=True,
             repeats_kv_heads=True,
         ),
         Framework(

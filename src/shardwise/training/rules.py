@@ -203,13 +203,13 @@ def recompute_faults(job: Job, layout: Layout) -> Iterator[str]:
         yield f"recompute_layers {count} needs recompute full, not {layout.recompute}."
     if not framework.recomputes_some_layers:
         yield f"{framework.name} recomputes all layers or none; leave recompute_layers unset."
-    if count % layout.vpp:
+    if count % layout.vpp and not framework.recomputes_by_stage:
         yield f"each chunk recomputes as many layers, so vpp {layout.vpp} must divide recompute_layers {count}."
 
 
 def stage_faults(job: Job, layout: Layout) -> Iterator[str]:
-    """The layers of each chunk. Only the ends, which hold the embedding and the loss, may have none."""
-    if 0 in layout.stage_layers[1:-1]:
+    """The layers of each chunk. The ends, which hold the embedding and the loss, may always have none."""
+    if not job.framework.empty_chunks and 0 in layout.stage_layers[1:-1]:
         yield f"stage_layers leaves chunk {layout.stage_layers.index(0, 1) + 1} of {len(layout.stage_layers)} empty."
 
 

@@ -1,0 +1,93 @@
+"""Which of a script's flags go on into the flags of a new layout."""
+
+from dataclasses import replace
+
+from shardwise.errors import InputError
+from shardwise.formats.megatron import roles
+from shardwise.formats.megatron.flags import Flags, Values, as_values
+from shardwise.formats.megatron.script import Script
+from shardwise.formats.megatron.write_layout import is_mindspeed
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+from shardwise.training.resolve import resolve_layout
+
+_FSDP_CHECKPOINTS = ("fsdp_dtensor", "torch_dcp")
+
+
+def is_replaced(name: str) -> bool:
+    """Whether the plan states afresh what the flag stood for."""
+    return name in roles.LAYOUT or name in roles.VOCABULARY or roles.is_model(name)
+
+
+def carried_flags(job: Job, layout: Layout, script: Script, old: Flags) -> Flags:
+    """The flags for data, the optimizer, logging and numerics that still hold."""
+    if layout.zero > 1 and old.first("optimizer") not in ("", "adam", "sgd"):
+        raise InputError(
+            f"Megatron cannot run --optimizer {old.first('optimizer')} at zero {layout.zero}; pass --zero 1."
+        )
+    before = resolve_layout(job, script.settings)
+    values = old.values if is_mindspeed(job) else _with_megatron_tokenizer(old.values)
+    flags = replace(old, values=values)
+    held = (name for name in values if not (is_replaced(name) or flags.origin(name)))
+    return replace(
+        old, values={name: values[name] for name in held if _holds(flags, name, job, before, layout)}
+    )
+
+
+def _with_megatron_tokenizer(values: Values) -> Values:
+    if values.get("tokenizer-type") != ("PretrainedFromHF",):
+        return values
+    path = values.get("tokenizer-name-or-path")
+    return values | as_values({"tokenizer-type": "HuggingFaceTokenizer", "tokenizer-model": path})
+
+
+def _holds(flags: Flags, name: str, job: Job, before: Layout, layout: Layout) -> bool:
+    def unchanged(*fields: str) -> bool:
+        return all(getattr(before, field) == getattr(layout, field) for field in fields)
+
+    mindspeed, value = is_mindspeed(job), flags.first(name)
+    if name in roles.VARIANTS | roles.BATCH_RAMPS | roles.RETIRED:
+        return False
+    if name in roles.MINDSPEED_ONLY and not mindspeed:
+        return False
+    if name.startswith(("moe-", "gemm-")) and not job.model.moe:
+        return name == "moe-token-dispatcher-type" and value == "alltoall"  # variable lengths need it
+    match name:
+        case "moe-token-dispatcher-type":
+            special = "alltoall_seq" if mindspeed else "flex"
+            return value == "alltoall" or (value == special and unchanged("tp", "ep", "etp"))
+        case "ckpt-format":
+            return value == "fsdp_dtensor" if layout.zero > 1 else value not in _FSDP_CHECKPOINTS
+        case "transformer-impl":
+            return value == "transformer_engine" or (mindspeed and layout.precision != "fp8")
+        case "cross-entropy-fusion-impl":
+            return value == "native"
+        case "use-ascend-coc" | "coc-fused-kernel" if not layout.tp_overlap:
+            return False
+    return name not in roles.EXTRAS or unchanged(*roles.EXTRAS[name].tied_to)
+
+
+def own_shape(job: Job, script: Script, old: Flags) -> Values | None:
+    """The script's architecture flags, if they are all known and build the job's model in its framework."""
+    if not script.model or replace(script.model, vocab=job.model.vocab) != job.model:
+        return None
+    shape = {name: words for name, words in old.values.items() if name in roles.SHAPE}
+    if old.mindspeed != is_mindspeed(job) or any(map(old.origin, shape)):
+        return None
+    return shape
+
+
+def own_vocabulary(job: Job, layout: Layout, script: Script, old: Flags) -> Values | None:
+    """The script's vocabulary and padding, on which its checkpoints depend, if the job has the same one."""
+    if not script.model or script.model.vocab != job.model.vocab:
+        return None
+    own = {
+        name: words for name, words in old.values.items() if name in roles.VOCABULARY and not old.origin(name)
+    }
+    if "padded-vocab-size" not in own:
+        return as_values({"vocab-size": job.model.vocab, "make-vocab-size-divisible-by": 128}) | own
+    if (padded := old.size("padded-vocab-size")) % layout.tp:
+        raise InputError(
+            f"tp {layout.tp} does not divide the script's --padded-vocab-size {padded}; pass --tp."
+        )
+    return own

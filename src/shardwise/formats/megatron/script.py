@@ -1,0 +1,92 @@
+"""A launch script as a model and settings."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.errors import InputError
+from shardwise.formats.megatron.caveats import caveats
+from shardwise.formats.megatron.flags import Flags, UnknownValueError, unknown
+from shardwise.formats.megatron.read_layout import read_settings, supplied
+from shardwise.formats.megatron.read_model import has_model, read_model, read_vocabulary, refuse_unpriced
+from shardwise.formats.shell import Launch, Unknown, read_launch
+from shardwise.models.architecture import Model
+from shardwise.training.settings import Settings
+
+PlainFlags = tuple[tuple[str, tuple[str, ...]], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    model: Model | None  # None when the flags give no architecture
+    settings: Settings  # what it states, with Megatron's defaults for the rest of the layout
+    flags: PlainFlags  # all of them, as spelt; `script_from_flags` reads them again
+    notes: tuple[str, ...]
+
+
+def read_script(path: Path, given: Mapping[str, object], with_model: bool = True) -> Script:
+    """Read a script or a flag list without running it.
+
+    `given` holds the user's other settings. They stand in for values that cannot be known, and the caller
+    lays them over the result. Without `with_model`, an architecture that cannot be read is no error.
+    """
+    launch = read_launch(path)
+    plain = tuple(
+        (name, tuple(unknown(word.text) if isinstance(word, Unknown) else word for word in words))
+        for name, words in launch.flags
+    )
+    cluster, notes = _cluster(launch, given)
+    return _script(plain, str(path), given, with_model, cluster, [*launch.notes, *notes])
+
+
+def script_from_flags(
+    flags: Iterable[tuple[str, Sequence[str]]],
+    name: str,
+    given: Mapping[str, object],
+    with_model: bool = True,
+) -> Script:
+    """As `read_script`, from the flags of an earlier reading. `name` stands for the file."""
+    return _script(tuple((flag, tuple(words)) for flag, words in flags), name, given, with_model, {}, [])
+
+
+def _script(
+    plain: PlainFlags,
+    source: str,
+    given: Mapping[str, object],
+    with_model: bool,
+    cluster: Mapping[str, int],
+    notes: Sequence[str],
+) -> Script:
+    flags = Flags.of(plain, source)
+    try:
+        model, assumed = _model(flags, given)
+    except InputError as error:
+        if with_model and isinstance(error, UnknownValueError):
+            raise error.mended_by("write the value in, or name a MODEL") from None
+        if with_model:
+            raise
+        model, assumed = None, []
+    settings = read_settings(flags, given, cluster)
+    all_notes = (*notes, *(assumed if with_model else ()), *caveats(flags, settings))
+    return Script(model=model, settings=settings, flags=plain, notes=all_notes)
+
+
+def _model(flags: Flags, given: Mapping[str, object]) -> tuple[Model | None, list[str]]:
+    refuse_unpriced(flags)
+    if not has_model(flags):
+        return None, []
+    vocab, notes = read_vocabulary(flags, supplied(given, "vocab_size"))
+    return read_model(flags, Path(flags.source).stem or flags.source, vocab), notes
+
+
+def _cluster(launch: Launch, given: Mapping[str, object]) -> tuple[dict[str, int], list[str]]:
+    """A launcher that is not told how many nodes there are starts one."""
+    nodes, each = 1 if launch.nodes is None else launch.nodes, launch.devices_per_node
+    if isinstance(nodes, int) and isinstance(each, int):
+        return {"devices": nodes * each, "devices_per_node": each}, []
+    cluster = {"devices_per_node": each} if isinstance(each, int) else {}
+    if given.get("devices") is not None:
+        return cluster, []
+    origins = " and ".join(dict.fromkeys(count.text for count in (nodes, each) if isinstance(count, Unknown)))
+    cause = f"comes from {origins}" if origins else "is not in the file"
+    return cluster, [f"The number of devices {cause}; pass --devices."]

@@ -1,0 +1,193 @@
+"""The flags that build a model, as nearly as flags can. `fidelity` finds what they miss."""
+
+from collections.abc import Sequence
+
+from shardwise.formats.megatron import roles
+from shardwise.formats.megatron.flags import Values, Wanted, as_values
+from shardwise.formats.megatron.patterns import layer_pattern
+from shardwise.formats.megatron.read_numerics import (
+    ACTIVATIONS,
+    LATENT_YARN,
+    MINDSPEED_ROPE,
+    OFFSET_QUIRK,
+    QUIRKS,
+    YARN,
+)
+from shardwise.models.architecture import Attention, LatentAttention, Layer, Mlp, Model, Moe
+
+Slots = Sequence[Layer | None]  # the layers in order, with None for MindSpeed's empty ones
+
+_SPECS = "mindspeed_llm.tasks.models.spec"
+_NEWER_THAN_MINDSPEED = ("quick-geglu", "glu-linear-offset", "activation-func-clamp-value", "softmax-type")
+
+
+def shape_flags(model: Model, mindspeed: bool) -> Values:
+    """All that does not depend on where the layers lie."""
+    layer, moe, numerics = model.layers[0], model.moe, model.numerics
+    dense = next((each.mlp for each in model.layers if isinstance(each.mlp, Mlp)), None)
+    mlp = dense or next(each.mlp.expert for each in model.layers if isinstance(each.mlp, Moe))
+    offset_norm = "add-rmsnorm-offset" if mindspeed and model.norm == "rms" else "apply-layernorm-1p"
+    wanted: Wanted = {
+        "hidden-size": model.hidden,
+        "ffn-hidden-size": mlp.width,
+        **_attention(layer.attention, mindspeed),
+        **_activation(numerics.activation, mlp, mindspeed),
+        "disable-bias-linear": not mlp.bias,
+        "normalization": "RMSNorm" if model.norm == "rms" else "LayerNorm",
+        "norm-epsilon": numerics.norm_eps,
+        offset_norm: numerics.zero_centered_norm,
+        "post-norm": layer.norms == "both",
+        **_positions(model, mindspeed),
+        "untie-embeddings-and-output-weights": not model.tied_embeddings,
+        "attention-dropout": model.attention_dropout,
+        "hidden-dropout": model.hidden_dropout,
+        **(_experts(model, moe, mindspeed) if moe else {}),
+        "mtp-num-layers": model.mtp_layers or None,
+        **_quirks(numerics.quirks),
+    }
+    return {name: words for name, words in as_values(wanted).items() if _has(name, mindspeed)}
+
+
+def depth_flags(model: Model, slots: Slots, seq_len: int, mindspeed: bool) -> Values:
+    """The count of layers and of positions, and which layers are sparse or have a window."""
+    return as_values(
+        {
+            "num-layers": len(slots),
+            "max-position-embeddings": max(model.max_positions or 0, seq_len),
+            **(_sparse_layers(slots, mindspeed) if model.moe else {}),
+            **_windows(slots, mindspeed),
+        }
+    )
+
+
+def _has(name: str, mindspeed: bool) -> bool:
+    return name not in (_NEWER_THAN_MINDSPEED if mindspeed else roles.MINDSPEED_ONLY)
+
+
+def _attention(attention: Attention | LatentAttention, mindspeed: bool) -> Wanted:
+    if isinstance(attention, LatentAttention):
+        return {
+            "spec": (f"{_SPECS}.deepseek_spec", "layer_spec") if mindspeed else None,
+            "num-attention-heads": attention.heads,
+            "multi-latent-attention": True,
+            "q-lora-rank": attention.q_rank,
+            "kv-lora-rank": attention.kv_rank,
+            "qk-head-dim": attention.nope_dim,
+            "qk-pos-emb-head-dim": attention.rope_dim,
+            "v-head-dim": attention.v_dim,
+            "qk-layernorm": True,
+        }
+    grouped, normed = attention.kv_heads != attention.heads, attention.qk_norm != "none"
+    return {
+        "spec": (f"{_SPECS}.qwen3_spec", "layer_spec") if mindspeed and normed else None,
+        "num-attention-heads": attention.heads,
+        "group-query-attention": grouped,
+        "num-query-groups": attention.kv_heads if grouped else None,
+        "kv-channels": attention.head_dim,
+        "add-qkv-bias": attention.qkv_bias,
+        "add-dense-bias": attention.out_bias,
+        "qk-layernorm": normed,
+        "softmax-type": "learnable" if attention.sinks else None,
+    }
+
+
+def _activation(activation: str, mlp: Mlp, mindspeed: bool) -> Wanted:
+    """The flag of the same activation; failing that, of the nearest one with the same weights."""
+    if not mlp.gated:
+        unfused = mlp.bias and activation in ("gelu", "relu2")
+        return {"squared-relu": activation == "relu2", "no-bias-gelu-fusion": unfused}
+    known = {kind: name for name, (kind, gated) in ACTIVATIONS.items() if gated and _has(name, mindspeed)}
+    nearest = ("geglu" if mindspeed else "quick-geglu") if "gelu" in activation else "swiglu"
+    return {known.get(activation, nearest): True}
+
+
+def _positions(model: Model, mindspeed: bool) -> Wanted:
+    if model.positions != "rope":
+        kinds = {"learned": "learned_absolute", "alibi": "alibi" if mindspeed else "none"}
+        return {"position-embedding-type": kinds.get(model.positions, "none")}
+    numerics = model.numerics
+    return {
+        "position-embedding-type": "rope",
+        "rotary-base": round(numerics.rope_theta),
+        "rotary-percent": numerics.rope_fraction if numerics.rope_fraction != 1 else None,
+        **_rope_scaling(model, mindspeed),
+    }
+
+
+def _rope_scaling(model: Model, mindspeed: bool) -> Wanted:
+    scaling = dict(model.numerics.rope_scaling)
+    kind, factor = str(scaling.get("rope_type", "")), float(scaling.get("factor", 1))
+
+    def stated(names: dict[str, str]) -> Wanted:
+        return {name: scaling.get(key) for key, name in names.items()}
+
+    if mindspeed and kind in MINDSPEED_ROPE:
+        return {"rope-scaling-type": kind, **stated(MINDSPEED_ROPE[kind])}
+    if isinstance(model.layers[0].attention, LatentAttention):
+        return {"rope-type": "yarn", **stated(LATENT_YARN)} if kind == "yarn" else {"rope-type": "rope"}
+    if kind == "yarn" and not model.mtp_layers:  # Megatron refuses this type of position beside MTP
+        exact = {"no-yarn-correction-range-round-to-int": not scaling.get("truncate", True)}
+        return {"position-embedding-type": "yarn", **stated(YARN), **exact}
+    if kind == "llama3":
+        return {"use-rope-scaling": True, "rope-scaling-factor": factor}
+    return {"rotary-seq-len-interpolation-factor": factor} if kind == "linear" and factor.is_integer() else {}
+
+
+def _experts(model: Model, moe: Moe, mindspeed: bool) -> Wanted:
+    routing = model.numerics.routing
+    softmax, grouped = routing.score == "softmax", routing.groups > 1
+    return {
+        "num-experts": moe.experts,
+        "moe-router-topk": moe.top_k,
+        "moe-ffn-hidden-size": moe.expert.width,
+        "moe-shared-expert-intermediate-size": moe.shared.width if moe.shared else None,
+        "shared-expert-gate" if mindspeed else "moe-shared-expert-gate": moe.shared_gate,
+        "moe-router-score-function": routing.score,
+        "moe-router-pre-softmax": softmax and (moe.top_k == 1 or not routing.normalize_top_k),
+        "norm-topk-prob": routing.normalize_top_k,
+        "moe-router-topk-scaling-factor": routing.scale if routing.scale != 1 else None,
+        "moe-router-num-groups": routing.groups if grouped else None,
+        "moe-router-group-topk": routing.top_groups if grouped else None,
+        "moe-router-enable-expert-bias": routing.score_correction and not softmax,
+        "moe-router-load-balancing-type": "aux_loss" if routing.aux_loss else "none",
+        "moe-aux-loss-coeff": routing.aux_loss or None,
+    }
+
+
+def _quirks(quirks: Sequence[str]) -> Wanted:
+    wanted: dict[str, str | bool] = {"glu-linear-offset": "1"} if OFFSET_QUIRK in quirks else {}
+    for quirk in QUIRKS:
+        for words in quirks:
+            if words.startswith(quirk.words):
+                wanted[quirk.flag] = words.removeprefix(quirk.words) or True
+    return wanted
+
+
+def _sparse_layers(slots: Slots, mindspeed: bool) -> Wanted:
+    sparse = [layer is not None and isinstance(layer.mlp, Moe) for layer in slots]
+    first = sparse.index(True)
+    sparse_from_there = all(
+        each or layer is None for each, layer in zip(sparse[first:], slots[first:], strict=True)
+    )
+    if sparse_from_there and mindspeed:
+        return {"first-k-dense-replace": first, "moe-layer-freq": 1}
+    return {"moe-layer-freq": 1 if all(sparse) else layer_pattern(sparse)}
+
+
+def _windows(slots: Slots, mindspeed: bool) -> Wanted:
+    windows = {
+        slot: layer.attention.window
+        for slot, layer in enumerate(slots)
+        if layer and isinstance(layer.attention, Attention)
+    }
+    if not (window := next(filter(None, windows.values()), None)):
+        return {}
+    everywhere = all(windows.values())
+    period = next((slot + 1 for slot, each in windows.items() if not each), 1)
+    periodic = all(bool(each) == bool((slot + 1) % period) for slot, each in windows.items())
+    if mindspeed and everywhere:
+        return {"sliding-window": window}
+    if mindspeed:
+        return {"interleave-sliding-window": window if periodic and period == 2 else None}
+    skipped = period if periodic else layer_pattern(map(bool, windows.values()))
+    return {"window-size": f"{window - 1},0", "window-attn-skip-freq": None if everywhere else skipped}
