@@ -30,7 +30,10 @@ def arithmetic_faults(job: Job, layout: Layout) -> Iterator[str]:
             f"make --devices a multiple of {tp * pp * cp}."
         )
     if layout.devices != devices:
-        yield f"dp is {layout.dp}, but {devices} devices / (tp {tp} * pp {pp} * cp {cp}) is {devices // (tp * pp * cp)}."
+        yield (
+            f"dp is {layout.dp}, but {devices} devices / (tp {tp} * pp {pp} * cp {cp}) is "
+            f"{devices // (tp * pp * cp)}."
+        )
     if layout.dp * layout.micro_batch > job.global_batch:
         yield _batch_fault(job, layout)
     if ep > 1 and not model.moe:
@@ -45,7 +48,10 @@ def arithmetic_faults(job: Job, layout: Layout) -> Iterator[str]:
     if len(layout.stage_layers) != pp * vpp:
         yield f"stage_layers has {len(layout.stage_layers)} entries, but pp {pp} * vpp {vpp} is {pp * vpp}."
     if sum(layout.stage_layers) != len(model.layers):
-        yield f"stage_layers sums to {sum(layout.stage_layers)}, but {model.name} has {len(model.layers)} layers."
+        yield (
+            f"stage_layers sums to {sum(layout.stage_layers)}, "
+            f"but {model.name} has {len(model.layers)} layers."
+        )
 
 
 def schedule_shape_faults(job: Job, layout: Layout) -> Iterator[str]:
@@ -54,7 +60,9 @@ def schedule_shape_faults(job: Job, layout: Layout) -> Iterator[str]:
     if pp == 1 and vpp > 1:
         yield f"vpp is {vpp}, but there is no pipeline; set pp above 1."
     if (pp == 1) != (schedule == "none"):
-        yield f"schedule {schedule} does not go with pp {pp}; `none` is the schedule of pp 1, and only of that."
+        yield (
+            f"schedule {schedule} does not go with pp {pp}; `none` is the schedule of pp 1, and only of that."
+        )
     if vpp > 1 and schedule in ("gpipe", "1f1b"):
         yield f"schedule {schedule} runs one chunk a stage, not vpp {vpp}; use interleaved."
     if vpp == 1 and schedule == "interleaved":
@@ -164,7 +172,10 @@ def state_faults(job: Job, layout: Layout) -> Iterator[str]:
     if zero not in framework.zero_stages:
         yield f"{framework.name} has no zero {zero}; use {_either(framework.zero_stages)}."
     if layout.pp > 1 and zero not in framework.pipeline_zero_stages:
-        yield f"{framework.name} cannot run zero {zero} with pp {layout.pp}; use {_either(framework.pipeline_zero_stages)}."
+        yield (
+            f"{framework.name} cannot run zero {zero} with pp {layout.pp}; "
+            f"use {_either(framework.pipeline_zero_stages)}."
+        )
     if zero > 1 and not layout.dp_overlap and framework.dp_overlap:
         yield f"{framework.name} always overlaps dp traffic at zero {zero}; leave dp_overlap on."
     if zero == 0 and layout.shard_size > 1:
@@ -176,7 +187,10 @@ def state_faults(job: Job, layout: Layout) -> Iterator[str]:
         if zero not in framework.hybrid_zero_stages:
             yield f"{framework.name} has no hybrid sharding at zero {zero}; leave shard_size unset."
         if job.model.moe and layout.expert_dp % copies:
-            yield f"shard_size {layout.shard_size} makes {copies} groups, which cannot share {layout.expert_dp} copies of each expert."
+            yield (
+                f"shard_size {layout.shard_size} makes {copies} groups, "
+                f"which cannot share {layout.expert_dp} copies of each expert."
+            )
 
 
 def pipeline_faults(job: Job, layout: Layout) -> Iterator[str]:
@@ -204,13 +218,18 @@ def recompute_faults(job: Job, layout: Layout) -> Iterator[str]:
     if not framework.recomputes_some_layers:
         yield f"{framework.name} recomputes all layers or none; leave recompute_layers unset."
     if count % layout.vpp and not framework.recomputes_by_stage:
-        yield f"each chunk recomputes as many layers, so vpp {layout.vpp} must divide recompute_layers {count}."
+        yield (
+            f"each chunk recomputes as many layers, so vpp {layout.vpp} must divide recompute_layers {count}."
+        )
 
 
 def stage_faults(job: Job, layout: Layout) -> Iterator[str]:
     """The layers of each chunk. The ends, which hold the embedding and the loss, may always have none."""
     if not job.framework.empty_chunks and 0 in layout.stage_layers[1:-1]:
-        yield f"stage_layers leaves chunk {layout.stage_layers.index(0, 1) + 1} of {len(layout.stage_layers)} empty."
+        yield (
+            f"stage_layers leaves chunk {layout.stage_layers.index(0, 1) + 1} of {len(layout.stage_layers)} "
+            "empty."
+        )
 
 
 def _either(choices: tuple[object, ...]) -> str:

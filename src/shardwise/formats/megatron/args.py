@@ -18,7 +18,7 @@ from shardwise.training.layout import Layout
 from shardwise.training.rules import refusal, schedule_faults
 
 # Words that both `$(cat FILE)` and xargs pass on as they are: plain ones, patterns, layouts, placeholders.
-_BARE = re.compile(r"[\w@%+=:,./-]+|[\d\[\](),+*]+|E[tm|]*L|<\w+>")
+_BARE = re.compile(r"[\w@%+=:,./-]+|\(*\[[\d\[\](),+*]+|E[tm|]*L|<\w+>")
 
 # What a run cannot start without: the flags that give it, and those that stand in for a benchmark.
 _ESSENTIALS: tuple[tuple[str, Wanted], ...] = (
@@ -111,7 +111,9 @@ def _changes(old: Flags, values: Values, added: Values) -> Iterator[str]:
             "make each of its sizes a multiple of dp * micro_batch."
         )
     if dropped := [name for name in gone if name not in unknown and name not in ramps]:
-        yield f"These flags went with the old layout, model or framework, and are left out: {listed(dropped)}."
+        yield (
+            f"These flags went with the old layout, model or framework, and are left out: {listed(dropped)}."
+        )
     changed = [
         f"--{name} {' '.join(values[name])} (was {' '.join(old.values[name])})"
         for name in others
@@ -122,7 +124,9 @@ def _changes(old: Flags, values: Values, added: Values) -> Iterator[str]:
     if changed:
         yield f"The plan needs other values for these flags: {', '.join(changed)}."
     if added:
-        yield f"So that the run starts as a benchmark, these are added; replace them to train: {listed(added)}."
+        yield (
+            f"So that the run starts as a benchmark, these are added; replace them to train: {listed(added)}."
+        )
 
 
 def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
@@ -138,5 +142,5 @@ def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
             "MindSpeed's own DualPipeV scripts leave out --overlap-grad-reduce; if your release refuses it, "
             "plan again with dp_overlap off."
         )
-    if "load" in flags and flags.first("ckpt-format") == "torch":
+    if "load" in flags and flags.first("ckpt-format") == "torch" and "enable-hf2mg-convert" not in flags:
         yield "A checkpoint in the torch format loads only into the layout that saved it; convert it first."

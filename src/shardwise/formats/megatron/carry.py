@@ -72,6 +72,8 @@ def own_shape(job: Job, script: Script, old: Flags) -> Values | None:
     if not script.model or replace(script.model, vocab=job.model.vocab) != job.model:
         return None
     shape = {name: words for name, words in old.values.items() if name in roles.SHAPE}
+    if shape.get("spec") == ("local",):  # the same layers, without the kernels that the plan assumes
+        del shape["spec"]
     if old.mindspeed != is_mindspeed(job) or any(map(old.origin, shape)):
         return None
     return shape

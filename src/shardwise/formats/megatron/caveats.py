@@ -28,10 +28,16 @@ def caveats(flags: Flags, settings: Settings) -> Iterator[str]:
         yield f"These flags are not modelled, so the real run differs from the estimate: {parts}."
     if strange := [name for name in flags.values if not roles.is_known(name)]:
         more = f" and {len(strange) - MAX_NAMED} more" if len(strange) > MAX_NAMED else ""
-        yield f"These flags are not recognised, and are taken to cost nothing: {listed(strange[:MAX_NAMED])}{more}."
+        yield (
+            "These flags are not recognised, and are taken to cost nothing: "
+            f"{listed(strange[:MAX_NAMED])}{more}."
+        )
     spec = " ".join(flags.values.get("spec", ()))
     if spec and not roles.PLAIN_SPECS.search(spec):
-        yield f"--spec {spec[:100]} builds the layers in code; they are priced as the other flags describe them."
+        yield (
+            f"--spec {spec[:100]} builds the layers in code; "
+            "they are priced as the other flags describe them."
+        )
     if settings.get("precision") == "fp32":
         yield "With neither --bf16 nor --fp16, Megatron trains in fp32; --precision chooses another."
     if ramps := [name for name in flags.values if name in roles.BATCH_RAMPS]:
@@ -69,7 +75,9 @@ def _approximations(flags: Flags, settings: Settings) -> Iterator[str]:
     for name, plain in usual.items():
         kinds = set(flags.values.get(name, ()))
         if cp > 1 and "cp_mode" in settings and (len(kinds) > 1 or kinds - plain):
-            yield f"--{name} {' '.join(sorted(kinds))} is not modelled, and is priced as a ring of {cp} ranks."
+            yield (
+                f"--{name} {' '.join(sorted(kinds))} is not modelled, and is priced as a ring of {cp} ranks."
+            )
     modules, ours = recomputed_modules(flags, settings.get("attention") == "unfused")
     recompute = settings.get("recompute")
     if modules and modules != ours and recompute in ("none", "selective"):
@@ -81,10 +89,13 @@ def _approximations(flags: Flags, settings: Settings) -> Iterator[str]:
         )
     groups = flags.first(INSTANCES)
     if settings.get("zero") and groups not in ("", "1") and "shard_size" not in settings:
-        yield f"--{INSTANCES} {groups} needs a device count that it divides; --shard-size sets the groups' size."
-    if LAYOUT in flags and "stage_layers" in settings and not flags.origin(LAYOUT):
-        if any("m" in chunk for chunk in read_pipeline_layout(flags)[:-1]):
-            yield f"--{LAYOUT} puts the MTP layers before the last chunk, but they are priced with the loss."
-    elif "stage_layers" not in settings and (layers := flags.first("num-layers")).isdecimal():
-        if len(layers) < 9 and int(layers) % (pp * vpp):
-            yield f"Megatron refuses {layers} layers on pp {pp} * vpp {vpp}; they are priced as uneven stages."
+        yield (
+            f"--{INSTANCES} {groups} needs a device count that it divides; "
+            "--shard-size sets the groups' size."
+        )
+    chunks = read_pipeline_layout(flags) if LAYOUT in flags and "stage_layers" in settings else []
+    if "m" in "".join(chunks[:-1]):
+        yield f"--{LAYOUT} puts the MTP layers before the last chunk, but they are priced with the loss."
+    layers = flags.first("num-layers")
+    if "stage_layers" not in settings and layers.isdecimal() and int(layers[:9]) % (pp * vpp):
+        yield f"Megatron refuses {layers} layers on pp {pp} * vpp {vpp}; they are priced as uneven stages."

@@ -39,7 +39,8 @@ def check_model(job: Job, values: Values) -> list[str]:
         name = path.rpartition(" ")[2]
         if name in _SHAPES:
             raise InputError(
-                f"{cannot}: a layer's {path} is {wanted}, and they would make it {got}; use another --framework."
+                f"{cannot}: a layer's {path} is {wanted}, and they would make it {got}; "
+                "use another --framework."
             )
         if name == "window":
             missed.append("its pattern of sliding windows")

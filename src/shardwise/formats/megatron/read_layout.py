@@ -134,10 +134,9 @@ def _shard_size(flags: Flags, given: Mapping[str, object], found: Mapping[str, A
     groups = flags.size(INSTANCES, 1)
     if groups == 1 or given.get("shard_size") is not None:
         return None
-    devices, tp, pp = (supplied(given, name) or found.get(name) for name in ("devices", "tp", "pp"))
-    if not devices or devices % (tp * pp * groups):
-        return None
-    return int(devices // (tp * pp * groups))
+    devices, tp, pp = (supplied(given, name) or found.get(name, 1) for name in ("devices", "tp", "pp"))
+    size, rest = divmod(int(devices), int(tp * pp * groups))
+    return None if rest else size
 
 
 def _pipeline(flags: Flags, given: Mapping[str, object], pp: int) -> dict[str, Any]:
