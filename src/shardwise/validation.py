@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
@@ -12,6 +13,7 @@ from shardwise.errors import InputError, nearest
 Schema = TypeVar("Schema")
 
 _SUFFIXED = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbgt]?)")
+_THOUSANDS = re.compile(r"\d{1,2},\d{3}")
 
 
 def _with_suffixes(units: Mapping[str, int]) -> BeforeValidator:
@@ -31,13 +33,31 @@ def _word(value: object) -> object:
 
 
 def _items(value: object) -> object:
-    if isinstance(value, str):
-        return [item for item in re.split(r"[,\s]+", value.strip("[]() ")) if item]
-    return value if isinstance(value, list | tuple) else [value]
+    items: list[object] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, str) and _THOUSANDS.fullmatch(item):
+            items.append(item)  # refused as a number, not misread as two
+        elif isinstance(item, str):
+            items += filter(None, (part.strip() for part in item.split(",")))
+        else:
+            items.append(str(item) if isinstance(item, Path) else item)
+    return items
+
+
+def _counts(value: object) -> object:
+    if not isinstance(value, str):
+        return [value] if isinstance(value, int) else value
+    counts: list[str] = []
+    for item in re.findall(r"[^,;\s]+", value.strip("[]() ")):
+        repeated = re.fullmatch(r"(\d+)x(\d{1,4})", item)
+        counts += [repeated[1]] * int(repeated[2]) if repeated else [item]
+    return counts
 
 
 Word = BeforeValidator(_word)  # a choice, in any letter case
 Items = BeforeValidator(_items)  # a list, one value, or values between commas
+Counts = BeforeValidator(_counts)  # a list, or text such as 1,2x3,1 for 1,2,2,2,1
+PathText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 Size = Annotated[int, _with_suffixes({"k": 2**10, "m": 2**20}), Field(gt=0)]  # 8k is 8,192
 Amount = Annotated[
     float,

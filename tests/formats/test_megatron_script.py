@@ -66,6 +66,7 @@ def test_absent_flags_take_the_defaults_of_megatron(read):
     assert (script.model.positions, script.model.tied_embeddings) == ("learned", True)
     assert (script.model.attention_dropout, script.model.hidden_dropout) == (0.1, 0.1)
     assert script.settings == {
+        "dispatcher": "alltoall",
         **{
             "framework": "megatron",
             "devices": 16,

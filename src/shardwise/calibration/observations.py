@@ -26,9 +26,10 @@ _NETWORK = ("network_efficiency", "network_latency_s", "network_hop_s")
 _STEP = (
     "sustained_clock",
     "launch_s",
-    "stream_traffic",
-    "attention_slowdown",
-    "traffic_slowdown",
+    "stream_excess",
+    "attention_excess",
+    "narrow_heads",
+    "traffic_excess",
     "overlap_cost",
     "optimizer_bytes",
     "step_overhead_s",
@@ -36,7 +37,6 @@ _STEP = (
     "straggling",
 )
 _MEMORY = ("cache_share", "cache_gib", "fragmentation", "runtime_gib")
-_QUANTISE_BYTES = 5  # an fp8 table's time includes reading its input twice, and writing it in one byte
 
 
 def _timed(
@@ -61,9 +61,11 @@ def burst_matmul(row: Row) -> Observation:
 
     def time_s(constants: Constants) -> float:
         kernels = Kernels(device, constants)
-        return kernels.matmul_s(kernel, "fp8") + kernels.stream_s(_QUANTISE_BYTES * kernel.m * kernel.k)
+        return kernels.matmul_s(kernel, "fp8") + kernels.stream_s(
+            constants.quantise_bytes * kernel.m * kernel.k
+        )
 
-    return _timed(row, "fp8 matmul", ("fp8_efficiency",), time_s)
+    return _timed(row, "fp8 matmul", ("fp8_efficiency", "quantise_bytes"), time_s)
 
 
 def training_matmul(row: Row) -> Observation:
@@ -102,7 +104,7 @@ def attention(row: Row) -> Observation:
 
 
 def collectives(rows: Iterable[Row]) -> Iterator[Observation]:
-    """Rows of a collectives table, less any series that was measured on a slower network than the datasheet's."""
+    """Rows of a collectives table, less any series measured on a slower network than the datasheet's."""
     series = defaultdict(list)
     for row in rows:
         series[row["device"], row["source"], row["nodes"]].append(row)
@@ -130,7 +132,7 @@ def step_time(run: Run) -> Observation:
     measured_s = run.measured["step_time_s"]
     informs = [
         *_STEP,
-        *["cast_bytes"] * (run.layout.precision == "fp8"),
+        *["cast_bytes", "fp8_efficiency"] * (run.layout.precision == "fp8"),
         *["routing_stall_s"] * bool(run.job.model.moe),
     ]
     return _of_run(

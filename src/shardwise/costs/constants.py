@@ -26,11 +26,15 @@ class Constants:
     fp8_efficiency: float = _constant(0.65, "device", 0.15, 1)
     matmul_fill: float = _constant(3e5, "device", 0.7)  # outputs' worth of idle cores in the last wave
     matmul_ramp: float = _constant(120, "device", 0.7)  # depth's worth of time to start and store a tile
+    quantise_bytes: float = _constant(5, "device", 0.7)  # moved for each input of an fp8 inference matmul
     grouped_efficiency: float = _constant(0.85, "device", 0.15, 1)  # experts' matmuls against one plain one
     attention_efficiency: float = _constant(0.55, "device", 0.2, 1)
     attention_floor_s: float = _constant(1.2e-5, "device", 0.5)
     attention_fill: float = _constant(1e4, "device", 0.7)  # queries' worth of idle cores
     attention_ramp: float = _constant(200, "device", 0.7)  # keys' worth of time to start a row of tiles
+    narrow_heads: float = _constant(
+        0.4, "device", 0.6, 1
+    )  # share of a wide head's time that a narrow one keeps
     attention_backward: float = _constant(2.7, "device", 0.1)  # backward time over forward time
     sustained_clock: float = _constant(0.9, "device", 0.12, 1)  # FLOP rate under lasting load over a burst's
 
@@ -46,22 +50,22 @@ class Constants:
 
     # A training framework.
     launch_s: float = _constant(2.5e-5, "stack", 0.5)  # host time to issue one operator
-    stream_traffic: float = _constant(1.4, "stack", 0.25)  # small operators' bytes over the least possible
+    stream_excess: float = _constant(0.3, "stack", 0.8)  # small operators' bytes beyond the least possible
     cast_bytes: float = _constant(5, "stack", 0.3)  # moved to turn one element into fp8
-    attention_slowdown: float = _constant(1.15, "stack", 0.2)  # its attention kernel against the best
-    traffic_slowdown: float = _constant(1.15, "stack", 0.2)  # a collective in a real step against one alone
+    attention_excess: float = _constant(0.12, "stack", 1)  # its attention kernel's time beyond the best's
+    traffic_excess: float = _constant(0.15, "stack", 1)  # a collective's time in a step, beyond alone
     overlap_cost: float = _constant(0.25, "stack", 0.4, 1)  # share of a hidden transfer that compute loses
     optimizer_bytes: float = _constant(50, "stack", 0.4)  # moved for a parameter, with clipping and casts
     step_overhead_s: float = _constant(8e-3, "stack", 0.7)  # data, logging and synchronising, once a step
     routing_stall_s: float = _constant(6e-4, "common", 0.7)  # the host reads a router's counts back
-    attention_ageing: float = _constant(0.08, "common", 0.7)  # attention's slowdown for each year of age
+    attention_ageing: float = _constant(0.08, "device", 0.8)  # attention's slowdown for each year of age
     straggling: float = _constant(0.006, "common", 0.7)  # share of a step lost for each doubling of ranks
 
     # Memory beyond the tensors.
     cache_share: float = _constant(0.15, "stack", 0.6)  # freed blocks kept, over short-lived tensors' peak
     cache_gib: float = _constant(0.5, "stack", 0.7)  # and kept whatever their size
     fragmentation: float = _constant(0.3, "stack", 0.4, 1)  # share of that cache which cannot be given back
-    runtime_gib: float = _constant(2.5, "stack", 0.3)  # driver context and communication buffers
+    runtime_gib: float = _constant(2.5, "stack", 0.05)  # driver context and communication buffers
 
     # The 80% range is the prediction divided and multiplied by one more than this.
     time_spread: float = _constant(0.3, "device", 0)

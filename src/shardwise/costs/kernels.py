@@ -50,7 +50,7 @@ class Kernels:
         keys = kernel.mean_keys + pieces * constants.attention_ramp
         # A head narrower than two tiles spends as long on its softmax as a wide one.
         width = _tiled(kernel.qk_dim) + _tiled(kernel.v_dim)
-        width = max(width, (width + 4 * _TILE) / 2)
+        width += constants.narrow_heads * max(0, 4 * _TILE - width)
         rate = self.device.peak_flops("bf16") * constants.attention_efficiency * self.clock
         compute_s = 2 * (queries + constants.attention_fill) * keys * width / rate
         vectors = kernel.batch * kernel.seq_len * (kernel.heads + kernel.kv_heads)

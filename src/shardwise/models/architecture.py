@@ -1,6 +1,7 @@
 """A decoder-only transformer, described by its shapes."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 MAX_LAYERS = 4096
@@ -85,7 +86,7 @@ class Numerics:
     quirks: tuple[str, ...] = ()  # the rest, in words: "soft-capped logits", "parallel residual"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     name: str = field(compare=False)
     family: str = field(compare=False)  # a Hugging Face `model_type`, or "megatron" when read from flags
@@ -102,7 +103,7 @@ class Model:
     hidden_dropout: float = 0.0
     numerics: Numerics = Numerics()
 
-    @property
+    @cached_property
     def moe(self) -> Moe | None:
         """The model's mixture of experts; all of its sparse layers have the same one."""
         return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, Moe)), None)

@@ -21,11 +21,16 @@ def parameters(model: Model) -> int:
     return round(total) - (model.vocab * model.hidden if model.tied_embeddings else 0)
 
 
+def expert_parameters(model: Model) -> int:
+    return round(
+        sum(count * op.parameters for count, op in _operators(model, Split()) if op.role == "expert")
+    )
+
+
 def active_parameters(model: Model) -> int:
     """Parameters less the experts that a token is not routed to."""
-    experts = sum(count * op.parameters for count, op in _operators(model, Split()) if op.role == "expert")
     idle_share = 1 - model.moe.top_k / model.moe.experts if model.moe else 0
-    return parameters(model) - round(experts * idle_share)
+    return parameters(model) - round(expert_parameters(model) * idle_share)
 
 
 def forward_flops(model: Model, seq_len: int) -> float:

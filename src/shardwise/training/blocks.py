@@ -21,7 +21,7 @@ from shardwise.training.job import NEWEST_YEAR, Job
 from shardwise.training.layout import Layout
 
 _STREAM_BACKWARD = 1.5  # a backward kernel also reads what the forward one saved
-_COLLECTIVE_LAUNCHES = 2  # issuing one costs the host about twice a kernel
+_COLLECTIVE_LAUNCHES = 3  # issuing one costs the host about as much as three kernels
 _EXPERT_LAUNCHES = 0.25  # a grouped matmul still prepares each expert's call
 _COMPILED_LAUNCHES = 0.5  # compiled code skips Python's and autograd's dispatch
 
@@ -64,12 +64,10 @@ class Machine:
         return place(self.job.cluster, ranks, stride)
 
     def traffic_s(self, collective: Collective, size_bytes: float, group: Group) -> float:
-        return self.collectives.time_s(collective, size_bytes, group) * max(
-            1, self.constants.traffic_slowdown
-        )
+        return self.collectives.time_s(collective, size_bytes, group) * (1 + self.constants.traffic_excess)
 
     def stream_s(self, moved_bytes: float, launches: float = 1) -> float:
-        return self.kernels.stream_s(moved_bytes * max(1, self.constants.stream_traffic), launches)
+        return self.kernels.stream_s(moved_bytes * (1 + self.constants.stream_excess), launches)
 
     def exposed_s(self, transfer_s: float, window_s: float) -> float:
         return exposed_s(transfer_s, window_s, self.constants.overlap_cost)
@@ -139,7 +137,7 @@ def price_block(
             block.selective_s += forward_s if operator.name in redone else 0
             block.selective_bytes += 0 if operator.name in dropped else saved_bytes
     if moe:
-        _add_routing(machine, split, moe, block)
+        _add_routing(machine, layout, split, moe, block)
     if layout.compile:
         block.forward_launches *= _COMPILED_LAUNCHES
         block.backward_launches *= _COMPILED_LAUNCHES
@@ -208,7 +206,7 @@ def _attention(
     constants, cp = machine.constants, split.cp
     pieces = cp if layout.cp_mode == "ring" else 1
     age_years = max(0, NEWEST_YEAR - machine.job.year)
-    slowdown = max(1, constants.attention_slowdown * math.exp(constants.attention_ageing * age_years))
+    slowdown = (1 + constants.attention_excess) * math.exp(constants.attention_ageing * age_years)
     forward_s = machine.kernels.attention_s(kernel, pieces) * slowdown
     backward_s = machine.kernels.attention_backward_s(kernel, pieces) * slowdown
     block.attention_s += forward_s + backward_s
@@ -275,19 +273,27 @@ def _with_tp(
     return forward_s + out_s, backward_s + back_s
 
 
-def routing_s(machine: Machine, split: Split, moe: Moe) -> float:
+def routing_s(machine: Machine, layout: Layout, split: Split, moe: Moe) -> float:
     """Sending tokens to their experts and back, in one pass."""
-    token_bytes = machine.job.model.hidden * split.element_bytes
-    sent_bytes, received_bytes = (
-        split.own_tokens * moe.top_k * token_bytes,
-        routed_rows(moe, split) * token_bytes,
-    )
-    trade_s = machine.traffic_s("all_to_all", sent_bytes, machine.group(split.ep, split.etp))
-    return 2 * (trade_s + machine.traffic_s("all_gather", received_bytes, machine.group(split.etp, 1)))
+    model, group = machine.job.model, machine.group(layout.ep, layout.etp)
+    token_bytes = model.hidden * split.element_bytes
+    sent_bytes = split.own_tokens * moe.top_k * token_bytes
+    if layout.dispatcher == "deepep":  # one copy crosses to each node that is reached, and fans out there
+        routing, nodes = model.numerics.routing, group.domains
+        open_nodes = max(1, nodes * routing.top_groups / routing.groups if nodes >= routing.groups else nodes)
+        reached = open_nodes * (1 - (1 - 1 / open_nodes) ** moe.top_k)
+        trade_s = max(
+            machine.traffic_s("all_to_all", sent_bytes * reached / moe.top_k, group),
+            machine.traffic_s("all_to_all", sent_bytes, Group(group.local, group.local)),
+        )
+    else:
+        trade_s = machine.traffic_s("all_to_all", sent_bytes, group)
+    received_bytes = routed_rows(moe, split._replace(etp=layout.etp)) * token_bytes
+    return 2 * (trade_s + machine.traffic_s("all_gather", received_bytes, machine.group(layout.etp, 1)))
 
 
-def _add_routing(machine: Machine, split: Split, moe: Moe, block: Block) -> None:
-    pass_s = routing_s(machine, split, moe)
+def _add_routing(machine: Machine, layout: Layout, split: Split, moe: Moe, block: Block) -> None:
+    pass_s = routing_s(machine, layout, split, moe)
     stall_s = machine.constants.routing_stall_s
     launches = 3 * _COLLECTIVE_LAUNCHES * ((split.ep > 1) + (split.etp > 1))
     block.forward_s += pass_s + stall_s

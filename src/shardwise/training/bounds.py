@@ -33,9 +33,32 @@ def shared_time_s(machine: Machine, layout: Layout, micro_batch_s: float) -> flo
     return with_overheads_s(machine, count * micro_batch_s)
 
 
-def work_s(cost: Cost, hidden_share: float, selective: bool = False) -> float:
-    """Forward and backward, less the share of the experts' traffic that the schedule may hide."""
-    return cost.forward_s + cost.backward_s + selective * cost.selective_s - hidden_share * cost.ep_s
+def work_s(cost: Cost, hidden_share: float, redo: str = "none") -> float:
+    """Forward and backward, less what pairing them can hide of the experts' traffic."""
+    backward_s: float = cost.backward_s + getattr(cost, f"{redo}_s", 0)
+    if not hidden_share:
+        return cost.forward_s + backward_s
+    pass_s = cost.ep_s / 2
+    hidden_s = min(pass_s, cost.forward_s - pass_s) + min(pass_s, backward_s - pass_s)
+    return cost.forward_s + backward_s - hidden_share * hidden_s
+
+
+def least_state_bytes(machine: Machine, layout: Layout, state: State) -> float:
+    """What the average device needs for its parameters alone."""
+    dense, expert = machine.job.parameters
+    return (
+        _lasting_bytes(machine, layout, state, dense / layout.tp, expert / (layout.ep * layout.etp))
+        / layout.pp
+    )
+
+
+def least_bytes(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> float:
+    """What the average device needs with one micro-batch in flight."""
+    whole = costs.whole
+    dense = whole.dense_parameters - costs.shared_parameters
+    state_bytes = _lasting_bytes(machine, layout, state, dense, whole.expert_parameters)
+    kept_bytes: float = getattr(whole, _KEPT[layout.recompute])
+    return (state_bytes + kept_bytes) / layout.pp + machine.constants.runtime_gib * GIB
 
 
 def stage_room(
@@ -46,34 +69,46 @@ def stage_room(
     A stage keeps a micro-batch in flight for each stage from it to the end; or, when the pipeline is
     `folded` into a V, at least for each from the start to it.
     """
-    layer, count = costs.commonest, machine.job.micro_batches(layout)
-    free_bytes = capacity_bytes - machine.constants.runtime_gib * GIB - costs.scratch_bytes
-    layer_bytes = state.bytes_for(layer.dense_parameters, layer.expert_parameters)
-    if machine.job.framework.fp32_weights and count == 1:  # gradients need not be alive with the activations
-        layer_bytes -= layer.dense_parameters * state.dense.gradient_bytes
-        layer_bytes -= layer.expert_parameters * state.expert.gradient_bytes
-    kept_bytes = getattr(layer, _KEPT[layout.recompute])
+    constants, layer, count = machine.constants, costs.commonest, machine.job.micro_batches(layout)
+    passing = 1 + constants.fragmentation * constants.cache_share
+    fixed_gib = constants.runtime_gib + constants.fragmentation * constants.cache_gib
+    free_bytes = capacity_bytes - fixed_gib * GIB - passing * costs.scratch_bytes
+    layer_bytes = _lasting_bytes(machine, layout, state, layer.dense_parameters, layer.expert_parameters)
+    kept_bytes = passing * getattr(layer, _KEPT[layout.recompute])
     stages = range(1, layout.pp + 1) if folded else range(layout.pp, 0, -1)
-    return [free_bytes // (layer_bytes + (held if held < count else count) * kept_bytes) for held in stages]
+    return [
+        max(0, free_bytes) // (layer_bytes + (held if held < count else count) * kept_bytes)
+        for held in stages
+    ]
+
+
+def _lasting_bytes(machine: Machine, layout: Layout, state: State, dense: float, expert: float) -> float:
+    """State that is alive beside the activations. In a step of one micro-batch, gradients may not be."""
+    state_bytes = state.bytes_for(dense, expert)
+    if machine.job.framework.fp32_weights and machine.job.micro_batches(layout) == 1:
+        state_bytes -= dense * state.dense.gradient_bytes + expert * state.expert.gradient_bytes
+    return state_bytes
 
 
 def busiest_stage_s(
-    layout: Layout, costs: LayerCosts, hidden_share: float, room: Sequence[float] = ()
+    layout: Layout, costs: LayerCosts, hidden_share: float, redo: str = "none", room: Sequence[float] = ()
 ) -> float:
-    """One micro-batch on the busiest stage, given that layers are whole and stages have only so much `room`."""
-    pp, layers, selective = layout.pp, costs.commonest_count, layout.recompute == "selective"
+    """One micro-batch on the busiest stage, where layers are whole and stages have only so much `room`.
+
+    `redo` is the recompute that every layer is sure to have.
+    """
+    pp, layers = layout.pp, costs.commonest_count
     if room and sum(room) < layers:
         return math.inf
-    layer_s, last_s = (
-        work_s(costs.commonest, hidden_share, selective),
-        work_s(costs.last, hidden_share, selective),
+    layer_s, last_s, whole_s = (
+        work_s(cost, hidden_share, redo) for cost in (costs.commonest, costs.last, costs.whole)
     )
     most = -(-layers // pp)
     while room and min(room) < most and sum(limit if limit < most else most for limit in room) < layers:
         most += 1
     # Either the stage with the head takes what the others leave, or one of them takes a layer more.
     with_head_s = min((most + 1) * layer_s, last_s + (layers - (pp - 1) * most) * layer_s)
-    return max(work_s(costs.whole, hidden_share, selective) / pp, most * layer_s, last_s, with_head_s)
+    return max(whole_s / pp, most * layer_s, last_s, with_head_s)
 
 
 def update_s(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> float:
@@ -89,7 +124,7 @@ def sends_s(machine: Machine, layout: Layout, costs: LayerCosts) -> float:
 
 
 def pipeline_s(machine: Machine, layout: Layout, costs: LayerCosts, hidden_share: float) -> float:
-    """For a given split: each stage works on every micro-batch, and waits for the first and the last to pass."""
+    """For one split: a stage works on every micro-batch, and waits for the first and last to pass."""
     split, count = layout.stage_layers, machine.job.micro_batches(layout)
     chunk_s = costs.by_chunk("work_s", split)
     if layout.recompute != "none":

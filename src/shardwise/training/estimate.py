@@ -15,6 +15,16 @@ from shardwise.training.replay import steady_work_s
 from shardwise.training.state import state_for
 from shardwise.training.step import Step, step_for
 
+JOB_SETTINGS = (
+    "framework",
+    "year",
+    "devices",
+    "devices_per_node",
+    "inter_node_gbit_s",
+    "seq_len",
+    "global_batch",
+)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ModelSize:
@@ -34,6 +44,7 @@ class Stage:
     allocated_gib: float
     reserved_gib: float
     device_gib: float
+    needed_gib: float
     peak_at: str  # loss, backward or optimizer
     memory_breakdown_gib: dict[str, float]  # adds up to device_gib
 
@@ -75,16 +86,7 @@ class Estimate:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Its `layout` also repeats the job's settings, so that it stands alone."""
         result = asdict(self)
-        job = (
-            "framework",
-            "year",
-            "devices",
-            "devices_per_node",
-            "inter_node_gbit_s",
-            "seq_len",
-            "global_batch",
-        )
-        result["layout"] = {**{key: result[key] for key in job}, **result["layout"]}
+        result["layout"] = {**{key: result[key] for key in JOB_SETTINGS}, **result["layout"]}
         return result
 
 
@@ -110,8 +112,8 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
             strict=True,
         )
     )
-    worst = max(stages, key=lambda stage: (stage.device_gib, stage.allocated_gib))
-    needed_gib = max(stage.needed for stage in memory) / GIB
+    worst = max(stages, key=lambda stage: (round(stage.device_gib, 6), stage.needed_gib))
+    needed_gib = max(stage.needed_gib for stage in stages)
     flops = 3 * counts.forward_flops(model, job.seq_len) * job.global_batch
     return Estimate(
         model=ModelSize(
@@ -161,6 +163,7 @@ def _stage(machine: Machine, layers: int, parameters: int, work_s: float, memory
         allocated_gib=allocated_gib,
         reserved_gib=reserved_gib,
         device_gib=min(device_gib, capacity_gib) if memory.needed / GIB <= capacity_gib else device_gib,
+        needed_gib=memory.needed / GIB,
         peak_at=memory.moment,
         memory_breakdown_gib={
             **{name: getattr(memory, name) / GIB for name in tensors},

@@ -25,7 +25,7 @@ TIME_PARTS = {
 }
 _USEFUL = ("matmul", "attention")
 _NOTABLE_SHARE = 0.1
-_TIGHT_SHARE = 0.95
+MEMORY_MARGIN = 0.03  # of a device's memory: about the error of the best-measured runs' allocated peak
 
 
 def bottleneck(breakdown_s: Mapping[str, float]) -> str:
@@ -39,10 +39,10 @@ def bottleneck(breakdown_s: Mapping[str, float]) -> str:
 def caveats(job: Job, layout: Layout, calibration: Calibration, needed_gib: float) -> Iterator[str]:
     device = job.cluster.device
     yield from (f"{fault} This is what it would gain." for fault in schedule_faults(job, layout))
-    if _TIGHT_SHARE * device.hbm_gib < needed_gib <= device.hbm_gib:
+    if (1 - MEMORY_MARGIN) * device.hbm_gib < needed_gib <= device.hbm_gib:
         yield (
             f"Memory is tight: {needed_gib:.1f} of {device.hbm_gib:g} GiB are needed, which is within the "
-            "estimate's error. `plan --headroom-gib` leaves more free."
+            "estimate's error."
         )
     if not calibration.has_runs_on(device):
         yield f"No training run on {device.name} was measured, so the range is wider."

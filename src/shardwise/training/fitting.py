@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 
 from shardwise.training.balance import balance
 from shardwise.training.blocks import Machine
@@ -11,8 +12,10 @@ from shardwise.training.layout import Layout
 from shardwise.training.memory import StageMemory, stage_memory
 from shardwise.training.stages import default_split
 from shardwise.training.state import State
+from shardwise.training.step import step_for
 
 _SHIFT_TRIES = 3
+_POLISHED_CHUNKS = 8  # with more, there are too many moves to try, and each matters less
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +33,7 @@ class Fitter:
         if self.pinned_split:
             return [self.pinned_split]
         splits: list[tuple[int, ...] | None] = [default_split(self.machine.job, layout.pp * layout.vpp)]
-        if self._may_move(layout):
+        if self.may_move(layout):
             splits.append(self._balance(layout))
             if self._may_recompute_some(layout):
                 splits.append(self._balance(layout.but(recompute="none")))
@@ -46,8 +49,35 @@ class Fitter:
         least = bisect_left(range(options), True, key=lambda index: self.fits(option(index)))
         if least < options:
             yield option(least)
-        if least and self._may_move(layout) and (moved := self.shifted(option(least - 1))):
+        if least and self.may_move(layout) and (moved := self.shifted(option(least - 1))):
             yield moved
+
+    def polished(self, layout: Layout) -> tuple[float, Layout]:
+        """The step time and the layout, after moving one layer at a time while the replay gets shorter."""
+        best_s, chunks = (
+            step_for(self.machine, layout, self.costs, self.state).time_s(),
+            len(layout.stage_layers),
+        )
+        improving = self.may_move(layout) and chunks <= _POLISHED_CHUNKS
+        while improving:
+            improving = False
+            for source, target in permutations(range(chunks), 2):
+                split = [
+                    layers - (chunk == source) + (chunk == target)
+                    for chunk, layers in enumerate(layout.stage_layers)
+                ]
+                if split[source] >= (0 < source < chunks - 1):
+                    moved = layout.but(stage_layers=tuple(split))
+                    if layout.recompute_layers and layout.recompute_layers >= layout.vpp * max(split):
+                        continue
+                    step = step_for(self.machine, moved, self.costs, self.state)
+                    if (
+                        step.least_time_s() < best_s
+                        and self.fits(moved)
+                        and (time_s := step.time_s()) < best_s * (1 - 1e-9)
+                    ):
+                        best_s, layout, improving = time_s, moved, True
+        return best_s, layout
 
     def least_recompute(self, layout: Layout) -> Layout:
         return layout.but(recompute_layers=layout.vpp) if self._may_recompute_some(layout) else layout
@@ -87,7 +117,7 @@ class Fitter:
             layout, self.costs.weights["none" if layout.recompute_layers else layout.recompute], limits
         )
 
-    def _may_move(self, layout: Layout) -> bool:
+    def may_move(self, layout: Layout) -> bool:
         return layout.pp > 1 and self.machine.job.framework.uneven_stages and not self.pinned_split
 
     def _may_recompute_some(self, layout: Layout) -> bool:

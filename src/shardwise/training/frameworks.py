@@ -28,10 +28,12 @@ class Framework:
     uneven_stages: bool = True
     empty_chunks: bool = False  # between the first and the last
     compiles: bool = False
+    deepep_classes: tuple[str, ...] = ()  # device classes on which it can dispatch tokens with DeepEP
 
     # Its defaults.
     zero: int
     dp_overlap: bool = True
+    dualpipev_dp_overlap: bool = True
     stage_split: Literal["even", "ends", "flops"] = "even"  # see `stages.default_split`
 
     # How it holds and computes things.
@@ -39,6 +41,8 @@ class Framework:
     fused: bool = True  # norms, activations and RoPE are single kernels without `compile`
     selective: Literal["modules", "operators"] = "modules"  # see `blocks.py`
     pads_vocab: bool = False  # to a multiple of 128 * tp
+    reduce_bytes: int = 4  # of a gradient on the wire, under 16-bit compute
+    scatters_sends: bool = False  # without sequence parallelism, each tp rank still sends only its share
     logit_bytes: int  # held at the loss's peak, for each logit
 
 
@@ -52,6 +56,7 @@ _MEGATRON = Framework(
     hybrid_zero_stages=(1, 3),
     tp_overlap=True,
     free_etp=True,
+    deepep_classes=("hopper", "blackwell"),
     empty_chunks=True,
     zero=1,
     pads_vocab=True,
@@ -68,6 +73,8 @@ FRAMEWORKS: dict[str, Framework] = {
             schedules=("1f1b", "interleaved", "dualpipev"),
             zero_stages=(0, 1),
             hybrid_zero_stages=(),
+            deepep_classes=(),
+            dualpipev_dp_overlap=False,
             recomputes_by_stage=True,
             repeats_kv_heads=True,
         ),
@@ -81,6 +88,7 @@ FRAMEWORKS: dict[str, Framework] = {
             zero=3,
             fp32_weights=True,
             fused=False,
+            reduce_bytes=2,
             logit_bytes=12,  # an fp32 log-softmax, its gradient, and the gradient of its input
         ),
         Framework(
@@ -113,6 +121,8 @@ FRAMEWORKS: dict[str, Framework] = {
             uneven_stages=False,
             zero=0,
             dp_overlap=False,
+            reduce_bytes=2,
+            scatters_sends=True,
             pads_vocab=True,
             logit_bytes=6,
         ),

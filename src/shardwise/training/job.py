@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardwise.hardware.device import Cluster
+from shardwise.models import counts
 from shardwise.models.architecture import Layer, Model
 from shardwise.training.frameworks import Framework
-from shardwise.training.layout import Layout
+from shardwise.training.layout import Dispatcher, Layout
 
 NEWEST_YEAR = 2026
 
@@ -25,9 +26,20 @@ class Job:
         """The model's distinct layers, in order of first use."""
         return tuple(dict.fromkeys(self.model.layers))
 
+    @cached_property
+    def parameters(self) -> tuple[int, int]:
+        """Those outside the routed experts, and those in them."""
+        experts = counts.expert_parameters(self.model)
+        return counts.parameters(self.model) - experts, experts
+
     def micro_batches(self, layout: Layout) -> int:
         """Micro-batches that each data-parallel replica runs in a step."""
         return -(-self.global_batch // (layout.dp * layout.micro_batch))
+
+    def dispatcher(self, ep: int, etp: int) -> Dispatcher:
+        """The framework's best way to send tokens to their experts."""
+        available = self.cluster.device.device_class in self.framework.deepep_classes
+        return "deepep" if available and etp == 1 and ep > self.cluster.fast_domain else "alltoall"
 
     def padded_vocab(self, tp: int) -> int:
         multiple = 128 * tp if self.framework.pads_vocab else 1

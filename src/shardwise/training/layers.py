@@ -144,8 +144,8 @@ class LayerCosts:
     def _over_recomputed(self, name: str, layout: Layout) -> list[float]:
         running, starts = self.running(name), accumulate(layout.stage_layers, initial=0)
         return [
-            running[start + layout.recomputed_layers(chunk, layers)] - running[start]
-            for chunk, (layers, start) in enumerate(zip(layout.stage_layers, starts, strict=False))
+            running[start + count] - running[start]
+            for start, count in zip(starts, layout.recomputed(), strict=False)
         ]
 
 
@@ -213,7 +213,7 @@ class LayerPricer:
 
     def _attention(self, layout: Layout, split: Split, index: int) -> Block:
         job, split = self._machine.job, split._replace(ep=1, etp=1)
-        key = (index, split, layout.cp_mode, _switches(layout))
+        key = ("attention", index, split, layout.cp_mode, _switches(layout))
         if key not in self._blocks:
             operators = attention_block(job.model, job.layer_kinds[index], split)
             self._blocks[key] = price_block(self._machine, layout, split, operators)
@@ -226,7 +226,7 @@ class LayerPricer:
         moe = layer.mlp if isinstance(layer.mlp, Moe) else None
         ep, etp = (split.ep, split.etp) if moe else (1, 1)
         split = split._replace(batch=1, seq_len=math.ceil(split.tokens), cp=1, ep=ep, etp=etp)
-        key = (index, split, _switches(layout))
+        key = (index, split, moe and layout.dispatcher, _switches(layout))
         if key not in self._blocks:
             self._blocks[key] = price_block(
                 self._machine, layout, split, mlp_block(job.model, layer, split), moe

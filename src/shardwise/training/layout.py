@@ -8,6 +8,7 @@ Schedule = Literal["none", "gpipe", "1f1b", "interleaved", "zero-bubble", "dualp
 Recompute = Literal["none", "selective", "full"]
 Precision = Literal["bf16", "fp16", "fp8", "fp32"]
 CpMode = Literal["ring", "a2a"]
+Dispatcher = Literal["alltoall", "deepep"]
 AttentionKernel = Literal["flash", "unfused"]
 
 
@@ -23,6 +24,7 @@ class Layout:
     cp_mode: CpMode = "ring"
     ep: int = 1
     etp: int = 1
+    dispatcher: Dispatcher = "alltoall"
     dp: int = 1
     zero: int = 0
     shard_size: int = 1  # ranks that share one copy of what ZeRO shards; dp * cp unless hybrid, 1 at zero 0
@@ -81,11 +83,12 @@ class Layout:
             return [by_chunk[stage] + by_chunk[-1 - stage] for stage in range(self.pp)]
         return [sum(by_chunk[stage :: self.pp]) for stage in range(self.pp)]
 
-    def recomputed_layers(self, chunk: int, layers: int) -> int:
-        """How many of a chunk's first layers `full` recomputes."""
-        if self.recompute != "full":
-            return 0
-        if self.recompute_layers is None:
-            return layers
+    def recomputed(self) -> list[int]:
+        """How many of each chunk's first layers `full` recomputes."""
+        if self.recompute != "full" or self.recompute_layers is None:
+            return [layers * (self.recompute == "full") for layers in self.stage_layers]
         each, extra = divmod(self.recompute_layers, self.vpp)
-        return min(layers, each + (chunk // self.pp < extra))
+        most = [each + 1] * (extra * self.pp) + [each] * ((self.vpp - extra) * self.pp)
+        return [
+            layers if layers < limit else limit for layers, limit in zip(self.stage_layers, most, strict=True)
+        ]

@@ -41,6 +41,7 @@ def resolve_layout(job: Job, settings: Settings) -> Layout:
     framework = job.framework
     tp, pp, cp = settings.get("tp", 1), settings.get("pp", 1), settings.get("cp", 1)
     dp = settings.get("dp", max(1, job.cluster.devices // (tp * pp * cp)))
+    ep, etp = settings.get("ep", 1), settings.get("etp", tp) if job.model.moe else tp
     zero = settings.get("zero", framework.zero)
     given_split = tuple(settings.get("stage_layers", ()))
     vpp = settings.get(
@@ -59,14 +60,17 @@ def resolve_layout(job: Job, settings: Settings) -> Layout:
         cp_mode=settings.get("cp_mode", framework.cp_modes[0] if framework.cp_modes else "ring")
         if cp > 1
         else "ring",
-        ep=settings.get("ep", 1),
-        etp=settings.get("etp", tp) if job.model.moe else tp,
+        ep=ep,
+        etp=etp,
+        dispatcher=settings.get("dispatcher", job.dispatcher(ep, etp)) if ep > 1 else "alltoall",
         dp=dp,
         zero=zero,
         shard_size=settings.get("shard_size", dp * cp if zero else 1),
         sequence_parallel=tp > 1 and settings.get("sequence_parallel", True),
         tp_overlap=tp > 1 and settings.get("tp_overlap", False),
-        dp_overlap=settings.get("dp_overlap", framework.dp_overlap),
+        dp_overlap=settings.get(
+            "dp_overlap", framework.dualpipev_dp_overlap if schedule == "dualpipev" else framework.dp_overlap
+        ),
         recompute=settings.get("recompute", "full" if recompute_layers else "none"),
         attention=settings.get("attention", "unfused" if precision == "fp32" else "flash"),
         precision=precision,

@@ -76,7 +76,7 @@ def schedule_shape_faults(job: Job, layout: Layout) -> Iterator[str]:
 def schedule_faults(job: Job, layout: Layout) -> Iterator[str]:
     """A schedule that the framework lacks. `estimate` still prices it, to show what it would gain."""
     framework = job.framework
-    if layout.pp > 1 and layout.schedule not in framework.schedules:
+    if layout.pp > 1 and framework.schedules and layout.schedule not in framework.schedules:
         yield f"{framework.name} has no {layout.schedule} schedule; it runs {_either(framework.schedules)}."
 
 
@@ -146,6 +146,8 @@ def _expert_faults(job: Job, layout: Layout) -> Iterator[str]:
         return
     if moe.experts % ep:
         yield f"ep {ep} does not divide the {moe.experts} experts of {job.model.name}."
+    if layout.dispatcher == "deepep" and job.cluster.device.device_class not in job.framework.deepep_classes:
+        yield f"{job.framework.name} has no DeepEP on {job.cluster.device.name}; use --dispatcher alltoall."
     if moe.expert.width % etp:
         yield f"etp {etp} does not divide the expert width {moe.expert.width}."
     if tp > 1 and not layout.sequence_parallel:

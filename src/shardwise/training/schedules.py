@@ -91,16 +91,16 @@ def in_flight(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> list
     if schedule == "gpipe":
         return [[(micro_batches,)]] * pp
     if vpp == 1:
-        return [[(min(micro_batches, pp if schedule == "zero-bubble" else pp - stage),)] for stage in range(pp)]
+        return [
+            [(min(micro_batches, pp if schedule == "zero-bubble" else pp - stage),)] for stage in range(pp)
+        ]
     if schedule != "dualpipev":
         micro_batches = -(-micro_batches // pp) * pp
     return _in_flight(schedule, pp, vpp, min(micro_batches, 3 * pp))  # by then the pattern repeats
 
 
 @lru_cache(maxsize=1024)
-def _in_flight(
-    schedule: Schedule, pp: int, vpp: int, micro_batches: int
-) -> list[list[tuple[int, ...]]]:
+def _in_flight(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> list[list[tuple[int, ...]]]:
     stages = []
     for stage in range(pp):
         held, peaks, rising = [0] * vpp, dict[tuple[int, ...], None](), False

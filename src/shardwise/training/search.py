@@ -9,7 +9,7 @@ import heapq
 import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, islice
 
 from shardwise.costs.constants import Constants
 from shardwise.models.architecture import Moe
@@ -26,12 +26,13 @@ from shardwise.training.step import step_for, with_overheads_s
 # A bound, the layout so far, and the step that takes it further; None once the bound is its time.
 Node = tuple[float, Layout, "Callable[[Layout], Iterator[Node]] | None"]
 
+_FINALISTS = 5
 _ROUNDING = 1 - 1e-9  # a bound that rounding lifted past the time would reorder equals
 
 
 def shape(layout: Layout) -> Hashable:
-    """Layouts of one shape differ only in their switches, and a search reports only the best of them."""
-    return layout.tp, layout.pp, layout.vpp, layout.cp, layout.ep, layout.etp, layout.micro_batch
+    """Layouts of one shape differ only in finer settings, and a search reports the best of them."""
+    return layout.tp, layout.pp, layout.cp, layout.ep, layout.etp, layout.micro_batch
 
 
 class Search:
@@ -51,6 +52,14 @@ class Search:
         self._hidden_share = self._may_fold * (1 - constants.overlap_cost)
         self._sparse_layers = sum(isinstance(layer.mlp, Moe) for layer in job.model.layers)
 
+    def best(self, top: int) -> list[tuple[float, Layout]]:
+        """The first of `fastest`, each with its split polished, fastest first."""
+        finalists = islice(self.fastest(), max(top, _FINALISTS))
+        polished = (
+            self.fitter(layout, self.pricer.costs(layout)).polished(layout) for _, layout in finalists
+        )
+        return sorted(polished, key=lambda each: each[0])[:top]
+
     def fastest(self) -> Iterator[tuple[float, Layout]]:
         """The best layout of each shape with its step time, fastest first."""
         order, settled = count(), set()
@@ -58,7 +67,7 @@ class Search:
         heapq.heapify(queue)
         while queue:
             bound_s, _, layout, step = heapq.heappop(queue)
-            if layout.stage_layers and shape(layout) in settled:
+            if layout.dp and shape(layout) in settled:
                 continue
             if step is None:
                 settled.add(shape(layout))
@@ -69,12 +78,15 @@ class Search:
                     child_s = max(bound_s, child_s * _ROUNDING) if further else child_s
                     heapq.heappush(queue, (child_s, next(order), child, further))
 
-    def fitter(self, layout: Layout, costs: LayerCosts) -> Fitter:
+    def state(self, layout: Layout) -> State:
         key = (layout.tp, layout.dp * layout.cp, layout.ep * layout.etp, layout.zero, layout.shard_size)
         if key not in self._states:
             self._states[key] = state_for(self.machine, layout)
+        return self._states[key]
+
+    def fitter(self, layout: Layout, costs: LayerCosts) -> Fitter:
         split = tuple(self.space.pins.get("stage_layers", ()))
-        return Fitter(self.machine, costs, self._states[key], self.capacity_bytes, split)
+        return Fitter(self.machine, costs, self.state(layout), self.capacity_bytes, split)
 
     def _attention_cuts(self) -> Iterator[Node]:
         token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))
@@ -90,9 +102,10 @@ class Search:
     def _expert_cuts(self, work_s: float, cut: Layout) -> Iterator[Node]:
         moe, split = self.space.job.model.moe, split_of(self.space.job, cut)
         for layout in self.space.expert_cuts(cut):
-            pass_s = routing_s(self.machine, split._replace(ep=layout.ep, etp=layout.etp), moe) if moe else 0
-            traffic_s = 2 * pass_s * self._sparse_layers * (1 - self._hidden_share)
-            yield bounds.shared_time_s(self.machine, layout, work_s + traffic_s), layout, self._layers
+            pass_s = routing_s(self.machine, layout, split, moe) if moe else 0
+            traffic_s = 2 * pass_s * self._sparse_layers
+            both_s = work_s + traffic_s - self._hidden_share * min(work_s, traffic_s)
+            yield bounds.shared_time_s(self.machine, layout, both_s), layout, self._layers
 
     def _layers(self, layout: Layout) -> Iterator[Node]:
         costs = self.pricer.costs(layout)
@@ -101,37 +114,49 @@ class Search:
 
     def _grids(self, costs: LayerCosts, cut: Layout) -> Iterator[Node]:
         for layout in self.space.grids(cut):
-            stage_s = bounds.busiest_stage_s(layout, costs, self._hidden_share)
-            yield self._step_s(layout, stage_s, 0), layout, partial(self._shardings, costs)
+            folds = self._may_fold and any(self.space.pipelines(layout, "dualpipev"))
+            stage_s = bounds.busiest_stage_s(layout, costs, folds * self._hidden_share)
+            yield self._step_s(layout, stage_s, 0), layout, partial(self._shardings, costs, folds)
 
-    def _shardings(self, costs: LayerCosts, grid: Layout) -> Iterator[Node]:
+    def _shardings(self, costs: LayerCosts, folds: bool, grid: Layout) -> Iterator[Node]:
         for sharded in self.space.shardings(grid):
-            fitter = self.fitter(sharded, costs)
-            update_s = bounds.update_s(self.machine, sharded, costs, fitter.state)
+            state = self.state(sharded)
+            if bounds.least_state_bytes(self.machine, sharded, state) > self.capacity_bytes:
+                continue
+            fitter, update_s = (
+                self.fitter(sharded, costs),
+                bounds.update_s(self.machine, sharded, costs, state),
+            )
             for layout in self.space.recomputes(sharded):
                 self.considered += 1
+                redo = "none" if fitter.least_recompute(layout).recompute_layers else layout.recompute
                 stage_s = {}
-                for folded in {False, self._may_fold and layout.pp > 1}:
-                    room = bounds.stage_room(
-                        self.machine, layout, costs, fitter.state, self.capacity_bytes, folded
+                for folded in {False, folds}:
+                    room = bounds.stage_room(self.machine, layout, costs, state, self.capacity_bytes, folded)
+                    stage_s[folded] = bounds.busiest_stage_s(
+                        layout, costs, folded * self._hidden_share, redo, room
                     )
-                    stage_s[folded] = bounds.busiest_stage_s(layout, costs, folded * self._hidden_share, room)
                 further = partial(self._pipelines, fitter, stage_s, update_s)
                 yield self._step_s(layout, min(stage_s.values()), update_s), layout, further
 
     def _pipelines(
         self, fitter: Fitter, stage_s: dict[bool, float], update_s: float, sharded: Layout
     ) -> Iterator[Node]:
-        chunk_sends_s: dict[str, float] = {}
+        count, sends_s = self.space.job.micro_batches(sharded), dict[str, float]()
+        redo_s = min(kind.full_s for kind in fitter.costs.kinds) * bool(
+            fitter.least_recompute(sharded).recompute_layers
+        )
         for layout in self.space.pipelines(sharded):
             self.considered += 1
-            if layout.schedule not in chunk_sends_s:
-                chunk_sends_s[layout.schedule] = bounds.sends_s(self.machine, layout, fitter.costs)
-            rest_s = (
-                update_s + self.space.job.micro_batches(layout) * layout.vpp * chunk_sends_s[layout.schedule]
+            if layout.schedule not in sends_s:
+                sends_s[layout.schedule] = bounds.sends_s(self.machine, layout, fitter.costs)
+            rest_s, folded = (
+                update_s + count * layout.vpp * sends_s[layout.schedule],
+                layout.schedule == "dualpipev",
             )
-            bound_s = self._step_s(layout, stage_s[layout.schedule == "dualpipev"], rest_s)
-            yield bound_s, layout, partial(self._splits, fitter, rest_s)
+            # Every chunk recomputes a layer at least, but a stage may have one chunk that is empty.
+            busiest_s = stage_s[folded] + (0 if folded else (layout.vpp - 1) * redo_s)
+            yield self._step_s(layout, busiest_s, rest_s), layout, partial(self._splits, fitter, rest_s)
 
     def _splits(self, fitter: Fitter, rest_s: float, unsplit: Layout) -> Iterator[Node]:
         hidden_share = self._hidden_share * (unsplit.schedule == "dualpipev")

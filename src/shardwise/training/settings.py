@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 from shardwise.hardware.device import MAX_DEVICES
 from shardwise.models.architecture import MAX_LAYERS, MAX_WIDTH
 from shardwise.training.frameworks import FrameworkName
-from shardwise.training.layout import AttentionKernel, CpMode, Precision, Recompute, Schedule
-from shardwise.validation import Amount, Items, Size, Word
+from shardwise.training.layout import AttentionKernel, CpMode, Dispatcher, Precision, Recompute, Schedule
+from shardwise.validation import Amount, Counts, Items, PathText, Size, Word
 
 MAX_SEQ_LEN = 2**24
 MAX_BATCH = 2**24
@@ -53,6 +53,9 @@ class LayoutSettings(TypedDict, total=False):
     cp_mode: Annotated[CpMode, Word, Field(description="Pass keys round a ring, or trade tokens for heads.")]
     ep: Annotated[_Ranks, Field(description="Expert-parallel ranks.")]
     etp: Annotated[_Ranks, Field(description="Tensor-parallel ranks within an expert; tp if unset.")]
+    dispatcher: Annotated[
+        Dispatcher, Word, Field(description="deepep sends a token to a node once, for all its experts there.")
+    ]
     dp: Annotated[_Ranks, Field(description="Data-parallel ranks: always devices / (tp * pp * cp).")]
     zero: Annotated[
         int, Field(ge=0, le=3, description="Shard the optimizer (1), gradients too (2), weights too (3).")
@@ -70,15 +73,15 @@ class LayoutSettings(TypedDict, total=False):
     schedule: Annotated[Schedule, Word, Field(description="The pipeline schedule.")]
     stage_layers: Annotated[
         Sequence[_Layers],
-        Items,
-        Field(description="Layers in each of the pp * vpp chunks, such as 19,21,21,19."),
+        Counts,
+        Field(description="Layers in each of the pp * vpp chunks, as 19,21,21,19 or 1,2x38,3."),
     ]
 
 
 class Settings(JobSettings, LayoutSettings, total=False):
     """One layout on one cluster."""
 
-    device: Annotated[str, Field(description="A built-in device, or a YAML datasheet.")]
+    device: Annotated[str, PathText, Field(description="A built-in device, or a YAML datasheet.")]
     devices: Annotated[_Ranks, Field(description="Devices in the cluster.")]
     precision: Annotated[_Precision, Field(description="bf16 if unset.")]
     price_per_device_hour: Annotated[Amount, Field(description="With tokens, gives the run's cost.")]
@@ -88,7 +91,9 @@ class PlanSettings(JobSettings, LayoutSettings, total=False):
     """A search, perhaps over several clusters and precisions."""
 
     device: Annotated[
-        Sequence[str] | str, Field(description="A built-in device or a YAML datasheet; repeat to compare.")
+        Sequence[str] | str,
+        Items,
+        Field(description="A built-in device or a YAML datasheet; repeat to compare."),
     ]
     devices: Annotated[Sequence[_Ranks] | _Ranks, Items, Field(description="Devices; repeat to compare.")]
     precision: Annotated[
@@ -99,5 +104,5 @@ class PlanSettings(JobSettings, LayoutSettings, total=False):
     ]
     top: Annotated[Size, Field(le=100, description="How many layouts to show; 5 if unset.")]
     headroom_gib: Annotated[
-        float, Field(ge=0, le=1e6, description="Memory that a layout must leave free on every device.")
+        float, Field(ge=0, le=1e6, description="Memory to leave free on each device; 3% if unset.")
     ]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from shardwise.training import rules
 from shardwise.training.job import Job
-from shardwise.training.layout import Layout
+from shardwise.training.layout import Layout, Schedule
 from shardwise.training.settings import MAX_CHUNKS, MAX_STAGES, Settings
 
 Choice = TypeVar("Choice")
@@ -39,6 +39,7 @@ class Space:
         job, pins, devices = self.job, self.pins, self.job.cluster.devices
         precision = pins.get("precision", "bf16")
         base = Layout(
+            dp=0,  # until `grids` fixes the shape
             precision=precision,
             attention=pins.get("attention", "unfused" if precision == "fp32" else "flash"),
             compile=pins.get("compile", False),
@@ -73,7 +74,11 @@ class Space:
             return iter([layout] if self.pins.get("ep", 1) == 1 else [])
         widest = max(layout.tp, self.pins.get("etp", job.cluster.fast_domain))
         options = (
-            {"ep": ep, "etp": etp}
+            {
+                "ep": ep,
+                "etp": etp,
+                "dispatcher": self.pins.get("dispatcher", job.dispatcher(ep, etp)) if ep > 1 else "alltoall",
+            }
             for ep in self._divisors("ep", math.gcd(moe.experts, devices))
             for etp in self._divisors("etp", devices // ep)
             if etp <= widest
@@ -88,23 +93,24 @@ class Space:
         return self._legal(layout, options, [rules.grid_faults], key)
 
     def shardings(self, layout: Layout) -> Iterator[Layout]:
-        """zero and shard_size. Overlapping dp traffic never costs time or memory, so it is on unless pinned."""
+        """zero and shard_size. Overlapping dp traffic costs nothing, so it is on wherever it can be."""
         framework, ranks = self.job.framework, layout.dp * layout.cp
         per_node = self.job.cluster.fast_domain // layout.tp
         overlap = self.pins.get("dp_overlap", layout.pp == 1 or framework.dp_overlap)
 
         def shard_sizes(zero: int) -> Sequence[int]:
-            """Hybrid sharding pays where a group fills whole nodes; at zero 1, exactly one."""
-            groups = [
+            """Hybrid sharding pays where a group fills whole nodes, and no pipeline thins the traffic."""
+            groups = (
                 size for size in divisors(ranks)[1:-1] if size == per_node or (zero > 1 and size > per_node)
-            ]
-            return self._open("shard_size", [ranks, *groups] if zero else [1])
+            )
+            return self._open("shard_size", [ranks, *(groups if layout.pp == 1 else ())] if zero else [1])
 
+        stages = sorted(framework.zero_stages, key=lambda zero: zero != framework.zero)
+        if layout.pp > 1 and framework.zero > 1:  # in a pipeline, zero 2 and 3 do the same
+            stages = [framework.zero, *(zero for zero in stages if zero < 2)]
         options = (
             {"zero": zero, "shard_size": size, "dp_overlap": overlap}
-            for zero in self._open(
-                "zero", sorted(framework.zero_stages, key=lambda zero: zero != framework.zero)
-            )
+            for zero in self._open("zero", stages)
             for size in shard_sizes(zero)
             if size <= ranks
         )
@@ -122,20 +128,23 @@ class Space:
         )
         return self._legal(layout, options, [rules.recompute_faults], "recompute")
 
-    def pipelines(self, layout: Layout) -> Iterator[Layout]:
+    def pipelines(self, layout: Layout, only: Schedule | None = None) -> Iterator[Layout]:
         """The schedule and vpp."""
         job, pp, split = self.job, layout.pp, self.pins.get("stage_layers")
         most = min(len(job.model.layers) + 2, MAX_CHUNKS) // pp
+        folded = (
+            {} if job.framework.dualpipev_dp_overlap else {"dp_overlap": self.pins.get("dp_overlap", False)}
+        )
         chunks = {
             "interleaved": range(2, most + 1),
             "zero-bubble": range(1, most + 1),
             "dualpipev": range(2, 3),
         }
         options = (
-            {"schedule": schedule, "vpp": vpp}
+            {"schedule": schedule, "vpp": vpp, **(folded if schedule == "dualpipev" else {})}
             for schedule in self._open("schedule", job.framework.schedules if pp > 1 else ("none",))
             for vpp in self._open("vpp", chunks.get(schedule, [1]))
-            if not split or len(split) == pp * vpp
+            if only in (None, schedule) and (not split or len(split) == pp * vpp)
         )
         groups = [
             rules.schedule_shape_faults,
@@ -143,7 +152,7 @@ class Space:
             rules.pipeline_faults,
             rules.recompute_faults,
         ]
-        return self._legal(layout, options, groups, ("pipeline", pp, job.micro_batches(layout)))
+        return self._legal(layout, options, groups, ("pipeline", pp, job.micro_batches(layout), only))
 
     def _pipelines_and_replicas(self, ranks: int) -> Iterator[tuple[int, int]]:
         for pp in self._divisors("pp", ranks):

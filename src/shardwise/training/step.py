@@ -29,7 +29,7 @@ class Step(NamedTuple):
         return self._from_finishes(self._finishes_s())
 
     def least_time_s(self) -> float:
-        """A bound that needs no replay: a stage waits for its first input, works, and its last result drains."""
+        """A bound without a replay: a stage waits for its first input, works, and its last result drains."""
         layout, (work_s, send_s) = self.layout, self.timings
         if layout.pp == 1:
             return self.time_s()
@@ -59,9 +59,8 @@ class Step(NamedTuple):
         parts["pp"] = count * 2 * layout.vpp * send_times_s(self.machine, layout, costs)[0]
         if layout.schedule == "dualpipev":
             order = stage_order(layout.schedule, layout.pp, layout.vpp, count, stage)
-            parts["ep"] -= sum(parts.values()) - sum(
-                self.timings.work_s[work][chunk] for work, chunk in order
-            )
+            hidden_s = sum(parts.values()) - sum(self.timings.work_s[work][chunk] for work, chunk in order)
+            parts["ep"] = max(0.0, parts["ep"] - max(0.0, hidden_s))
         parts["bubble"] = max(0.0, max(finishes_s) - sum(parts.values())) if layout.pp > 1 else 0.0
         update_s = max(state.update_s for state in self.states)
         whole_s = self._from_finishes(finishes_s)
@@ -150,6 +149,8 @@ def send_times_s(machine: Machine, layout: Layout, costs: LayerCosts) -> tuple[f
     if layout.pp == 1:
         return 0.0, 0.0
     stages = machine.group(layout.pp, layout.devices // layout.pp)
-    transfer_s = machine.traffic_s("send_recv", costs.boundary_bytes, stages)
+    shares = layout.tp if machine.job.framework.scatters_sends and not layout.sequence_parallel else 1
+    transfer_s = machine.traffic_s("send_recv", costs.boundary_bytes / shares, stages)
+    transfer_s += machine.traffic_s("all_gather", costs.boundary_bytes, machine.group(shares, 1))
     lost_s = transfer_s if layout.schedule in _BLOCKING else machine.exposed_s(transfer_s, transfer_s)
     return lost_s + _SEND_LAUNCHES * machine.constants.launch_s, transfer_s - lost_s

@@ -135,6 +135,8 @@ def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
         yield "Leave CUDA_DEVICE_MAX_CONNECTIONS unset, or above 1: Megatron-FSDP refuses 1."
     elif layout.tp > 1 or layout.cp > 1 or is_mindspeed(job):
         yield "Run with CUDA_DEVICE_MAX_CONNECTIONS=1 in the environment."
+    if layout.dispatcher == "deepep":
+        yield "The flex dispatcher needs the DeepEP library; without it, plan with --dispatcher alltoall."
     if quoted := [name for name, words in flags.values.items() if not all(map(_BARE.fullmatch, words))]:
         yield f"The values of {listed(quoted)} are quoted, so pass the file through xargs, not $(cat ...)."
     if layout.schedule == "dualpipev" and layout.dp_overlap:

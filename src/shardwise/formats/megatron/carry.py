@@ -54,8 +54,11 @@ def _holds(flags: Flags, name: str, job: Job, before: Layout, layout: Layout) ->
         return name == "moe-token-dispatcher-type" and value == "alltoall"  # variable lengths need it
     match name:
         case "moe-token-dispatcher-type":
-            special = "alltoall_seq" if mindspeed else "flex"
-            return value == "alltoall" or (value == special and unchanged("tp", "ep", "etp"))
+            if layout.dispatcher == "deepep":
+                return value == "flex"
+            return value == "alltoall" or (
+                mindspeed and value == "alltoall_seq" and unchanged("tp", "ep", "etp")
+            )
         case "ckpt-format":
             return value == "fsdp_dtensor" if layout.zero > 1 else value not in _FSDP_CHECKPOINTS
         case "transformer-impl":

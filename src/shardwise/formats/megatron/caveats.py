@@ -54,8 +54,8 @@ def _unmodelled(flags: Flags, settings: Settings) -> Iterator[tuple[str, str]]:
             yield f"{name} {value}", _ASSUMED[name][1]
     if flags.first("num-experts") not in ("", "0"):
         dispatcher = flags.first("moe-token-dispatcher-type") or "allgather"
-        if not dispatcher.startswith("alltoall") and settings.get("ep", 1) > 1:
-            yield f"moe-token-dispatcher-type {dispatcher}", "faster" if dispatcher == "flex" else "slower"
+        if dispatcher == "allgather" and settings.get("ep", 1) > 1:
+            yield "moe-token-dispatcher-type allgather", "slower"
         if "moe-grouped-gemm" not in flags:
             yield "num-experts without --moe-grouped-gemm", "slower"
     if settings.get("attention") == "unfused" and "no-masked-softmax-fusion" in flags:

@@ -47,6 +47,7 @@ def read_settings(flags: Flags, given: Mapping[str, object], cluster: Mapping[st
     tp, pp, cp = (found.get(setting) or supplied(given, setting) or 1 for setting in ("tp", "pp", "cp"))
     if "moe-tp-extend-ep" in flags:
         found |= {"ep": found.get("ep", 1) * tp, "etp": 1}
+    found["dispatcher"] = "deepep" if flags.first("moe-token-dispatcher-type") == "flex" else "alltoall"
     found["sequence_parallel"] = "sequence-parallel" in flags
     overlaps_tp = flags.any("tp-comm-overlap", "use-ascend-mc2", "use-ascend-coc")
     found["tp_overlap"] = overlaps_tp and found["sequence_parallel"]

@@ -126,7 +126,7 @@ _PACKED, _FROZEN = "faster, as attention or padding shrinks", "faster, with far 
 
 _ZERO, _DP = ("zero", "precision"), ("zero", "shard_size", "dp_overlap")
 _TP, _CP = ("tp", "sequence_parallel", "tp_overlap"), ("cp", "cp_mode")
-_EP, _PP = ("tp", "ep", "etp"), ("pp", "vpp", "schedule", "stage_layers")
+_EP, _PP = ("tp", "ep", "etp", "dispatcher"), ("pp", "vpp", "schedule", "stage_layers")
 _KEPT = ("recompute", "recompute_layers")
 _ALL = (*_DP, *_TP, *_CP, *_EP, *_PP, *_KEPT, "precision", "micro_batch")
 
@@ -160,7 +160,8 @@ _MEGATRON_EXTRAS = (
     (_FASTER, _ZERO, "fp4-param-gather megatron-fsdp-grad-comm-dtype"),
     (_FASTER, _DP, "use-nccl-ub fsdp-manual-registration"),
     (_FASTER, _TP, "tp-comm-overlap-rs-dgrad"),
-    (_FASTER, _EP, "moe-enable-deepep moe-flex-dispatcher-backend moe-deepep-num-sms moe-hybridep-num-sms"),
+    ("", _EP, "moe-enable-deepep moe-flex-dispatcher-backend"),
+    (_FASTER, _EP, "moe-deepep-num-sms moe-hybridep-num-sms"),
     (_FASTER, _EP, "moe-flex-dispatcher-num-sms moe-shared-expert-overlap moe-router-topk-limited-devices"),
     (_FASTER, _ALL, "overlap-moe-expert-parallel-comm delay-wgrad-compute defer-embedding-wgrad-compute"),
     (_FASTER, _ALL, "wgrad-deferral-limit overlap-param-gather-with-optimizer-step"),

@@ -54,7 +54,7 @@ def kernel_flags(job: Job, layout: Layout, kept: Flags) -> Values:
     wanted: Wanted = {
         "moe-grouped-gemm": bool(moe),
         "moe-permute-fusion": bool(moe),
-        "moe-token-dispatcher-type": "alltoall" if moe else None,
+        "moe-token-dispatcher-type": {"deepep": "flex"}.get(layout.dispatcher, "alltoall") if moe else None,
         "no-bias-dropout-fusion": bool(moe and moe.expert.bias),  # grouped experts with biases refuse it
     }
     if is_mindspeed(job):
@@ -131,6 +131,7 @@ def _mindspeed_stages(job: Job, layout: Layout) -> Wanted:
     return {
         "schedules-method": "dualpipev" if layout.schedule == "dualpipev" else None,
         "num-layers-per-virtual-pipeline-stage": max(sizes) if layout.schedule == "interleaved" else None,
+        "moe-fb-overlap": layout.schedule == "dualpipev" and layout.ep > 1,
         "noop-layers": ",".join(empty) or None,
         "num-layer-list": ",".join(map(str, sizes)) if len(set(sizes)) > 1 and not empty else None,
     }

@@ -1,0 +1,41 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MEGATRON := megatron-core==0.19.2
+MEASURED ?= ../shared/measured
+
+.PHONY: demo test lint bench constants
+
+demo: $(VENV)/.base
+	$(BIN)/shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 --seq-len 8192 --global-batch 1024
+
+test: $(VENV)/.test $(VENV)/.megatron
+	MEGATRON_PATH=$(abspath $(VENV))/megatron $(BIN)/pytest -q
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.base
+	$(BIN)/python -m benchmarks.planner
+
+constants: $(VENV)/.base
+	$(BIN)/python -m shardwise.calibration.shipped $(MEASURED) src/shardwise/costs/shipped.json
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The tests ask Megatron's own parser about our flags. Its wheel wants Python 3.12, but that part runs on 3.11.
+$(VENV)/.megatron: $(VENV)/.base
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --target $(VENV)/megatron $(MEGATRON)
+	touch $@

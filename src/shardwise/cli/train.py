@@ -1,0 +1,90 @@
+"""`shardwise train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardwise import train
+from shardwise.cli.options import CalibrationFile, Html, Json, Model, with_settings
+from shardwise.cli.output import emit
+from shardwise.report.tables import comparison_report
+from shardwise.report.training import estimate_report, plan_report
+from shardwise.training.settings import PlanSettings, Settings
+
+app = typer.Typer(help="Plan a training job.", no_args_is_help=True)
+
+From = Annotated[
+    Path | None,
+    typer.Option("--from", metavar="FILE", help="A launch script, a flag list or a plan.yaml; options win."),
+]
+Save = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write plan.yaml, and megatron.args where it applies.")
+]
+
+
+@app.command()
+@with_settings(Settings)
+def estimate(
+    model: Model = None,
+    from_file: From = None,
+    save: Save = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+    **settings: Any,
+) -> None:
+    """Time and memory of one layout.
+
+    \b
+    shardwise train estimate llama-3.1-70b --device h100-sxm --devices 64 \\
+        --seq-len 8192 --global-batch 128 --tp 4 --pp 4 --vpp 5 --cp 2
+    """
+    result = train.estimate(model, from_file=from_file, calibration=calibration, save=save, **settings)
+    emit(lambda: estimate_report(result), result.to_dict if json else None, html)
+
+
+@app.command()
+@with_settings(PlanSettings, repeatable=("device", "devices", "precision", "price_per_device_hour"))
+def plan(
+    model: Model = None,
+    from_file: From = None,
+    save: Save = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+    **settings: Any,
+) -> None:
+    """The fastest layouts that fit. A layout option that you give is pinned.
+
+    \b
+    shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 \\
+        --seq-len 8192 --global-batch 1024 --save out/
+    """
+    result = train.plan(model, from_file=from_file, calibration=calibration, save=save, **settings)
+    emit(lambda: plan_report(result), result.to_dict if json else None, html)
+    raise typer.Exit(0 if result.plans else 1)
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        Path, typer.Argument(metavar="RUNS.csv", help="One run a row, with settings as columns.")
+    ],
+    models: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Configs that the model column names.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="OUT.csv", help="The table with predictions added.")
+    ] = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Predictions beside a table of runs.
+
+    \b
+    shardwise train compare runs.csv --models configs/ --output predicted.csv
+    """
+    result = train.compare(runs, models=models, output=output, calibration=calibration)
+    emit(lambda: comparison_report(result), result.to_dict if json else None, html)

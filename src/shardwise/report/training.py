@@ -1,0 +1,234 @@
+"""Reports of estimates and plans."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardwise.report import parts
+from shardwise.report.parts import count, figure, heading
+from shardwise.training.estimate import Estimate
+from shardwise.training.explain import TIME_PARTS
+from shardwise.training.layout import Layout
+from shardwise.training.plan import ClusterPlan, Plan
+
+_PEAKS = {"loss": "in the loss", "backward": "as backward starts", "optimizer": "as backward ends"}
+
+
+def estimate_report(result: Estimate) -> Iterator[RenderableType]:
+    yield from _title(result)
+    yield ""
+    yield from _details(result)
+    yield from parts.notes(result.notes)
+
+
+def plan_report(plan: Plan) -> Iterator[RenderableType]:
+    if not plan.plans:
+        yield from _nothing_fits(plan)
+        return
+    best = plan.plans[0]
+    yield from _title(best)
+    if len(plan.clusters) > 1:
+        yield heading("Each cluster's best")
+        yield _clusters(plan.clusters)
+        yield from (Text(f"{_name(each)}: {_shortfall(each)}") for each in plan.clusters if not each.plans)
+    own = next(cluster.plans for cluster in plan.clusters if best in cluster.plans)
+    yield heading(f"Fastest of {plan.layouts_considered:,} layouts considered")
+    yield _ranking(own, plan.baseline if best in plan.clusters[0].plans else None)
+    if plan.why:
+        yield Text(f"\n{plan.why}")
+    if plan.baseline and plan.speedup:
+        yield Text(f"\n{_gain(plan.baseline, plan.speedup)}", style="bold")
+    yield heading("The winner")
+    yield from _details(best)
+    yield from parts.notes((*best.notes, *plan.notes))
+
+
+def _title(result: Estimate) -> Iterator[RenderableType]:
+    model = result.model
+    active = f", {count(model.active_parameters)} active" * (model.active_parameters != model.parameters)
+    yield Text(
+        f"{model.name} ({count(model.parameters)}{active}) on {result.devices:,} x {result.device}",
+        style="bold",
+    )
+    yield Text(
+        f"{result.global_batch:,} sequences of {result.seq_len:,} tokens a step, "
+        f"{result.framework}, {result.layout.precision}"
+    )
+
+
+def _details(result: Estimate) -> Iterator[RenderableType]:
+    name, mend = TIME_PARTS[result.bottleneck]
+    share = result.time_breakdown_s[result.bottleneck] / result.step_time_s
+    memory = f"needs {result.needed_gib:.1f} of {result.capacity_gib:g} GiB"
+    rows: dict[str, str | Text] = {
+        "Step": f"{figure(result.step_time_s)} s "
+        f"(80% range {figure(result.step_time_low_s)} to {figure(result.step_time_high_s)})",
+        "Speed": f"{figure(result.tokens_per_s_per_device)} tokens/s a device, {result.mfu:.1%} MFU",
+        "Memory": f"{memory}: fits" if result.fits else Text(f"{memory}: does not fit", style="bold red"),
+        "Bottleneck": f"{name}, {share:.0%} of the step: {mend}",
+    }
+    if result.days is not None:
+        rows["Whole run"] = f"{figure(result.days)} days" + (
+            f", costing {figure(result.cost)}" if result.cost else ""
+        )
+    rows["Layout"] = " ".join(_options(result))
+    yield parts.facts(rows)
+    piped = len(result.stages) > 1
+    yield heading("Time" + ", on the busiest stage" * piped)
+    yield parts.shares({TIME_PARTS[part][0]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
+    index = [stage.memory_breakdown_gib for stage in result.stages].index(result.memory_breakdown_gib)
+    yield heading(f"Memory{f' of stage {index}' * piped}, at its peak {_PEAKS[result.stages[index].peak_at]}")
+    spare_gib = result.device_gib - result.stages[index].needed_gib
+    allocator = {
+        "allocator": result.memory_breakdown_gib["allocator"] - spare_gib,
+        "cache, freed on demand": spare_gib,
+    }
+    yield parts.shares(result.memory_breakdown_gib | allocator, "GiB")
+    if piped:
+        yield ""
+        yield _stages(result)
+
+
+def _options(result: Estimate) -> Iterator[str]:
+    """The options that make `estimate` price this layout."""
+    layout, sparse = result.layout, result.model.active_parameters != result.model.parameters
+    shown = {
+        "tp": True,
+        "pp": True,
+        "vpp": layout.vpp > 1,
+        "cp": layout.cp > 1,
+        "cp_mode": layout.cp > 1,
+        "ep": sparse,
+        "etp": sparse,
+        "dispatcher": layout.ep > 1,
+        "dp": True,
+        "micro_batch": True,
+        "zero": True,
+        "shard_size": layout.hybrid,
+        "sequence_parallel": layout.tp > 1,
+        "tp_overlap": layout.tp_overlap,
+        "dp_overlap": layout.dp * layout.cp > 1,
+        "recompute": layout.recompute != "none",
+        "recompute_layers": layout.recompute_layers is not None,
+        "schedule": layout.pp > 1,
+        "stage_layers": layout.pp > 1,
+    }
+    for name in (name for name, show in shown.items() if show):
+        value, spelt = getattr(layout, name), name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{spelt}" if value else f"--no-{spelt}"
+        else:
+            yield f"--{spelt}={_runs(value) if isinstance(value, tuple) else value}"
+
+
+def _runs(numbers: Sequence[int]) -> str:
+    """1,2,2,2,1 as 1,2x3,1."""
+    runs = ((number, len(list(same))) for number, same in groupby(numbers))
+    return ",".join(
+        f"{number}x{times}" if times > 2 else ",".join([str(number)] * times) for number, times in runs
+    )
+
+
+def _stages(result: Estimate) -> RenderableType:
+    """Neighbouring stages that hold the same share a row."""
+    rows = []
+    for _, same in groupby(enumerate(result.stages), key=lambda each: (each[1].layers, each[1].parameters)):
+        indexes, stages = zip(*same, strict=True)
+        first, last = stages[0], stages[-1]
+        memory = dict.fromkeys(f"{stage.needed_gib:.1f}" for stage in (first, last))
+        span = "-".join(dict.fromkeys(map(str, (indexes[0], indexes[-1]))))
+        rows.append(
+            (
+                span,
+                first.layers,
+                count(first.parameters),
+                figure(1e3 * first.micro_batch_time_s),
+                " to ".join(memory),
+            )
+        )
+    return parts.table(("stage", "layers", "parameters", "ms a micro-batch", "GiB needed"), rows)
+
+
+def _recompute(layout: Layout) -> str:
+    return (
+        layout.recompute
+        if layout.recompute_layers is None
+        else f"{layout.recompute_layers} layer{'s' * (layout.recompute_layers > 1)}"
+    )
+
+
+def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> RenderableType:
+    named = [*enumerate(plans, 1), *([("yours", baseline)] if baseline else [])]
+    optional = [
+        name for name in ("vpp", "cp", "ep") if any(getattr(each.layout, name) > 1 for _, each in named)
+    ]
+    if any(each.layout.etp != each.layout.tp for _, each in named):
+        optional.append("etp")
+    names = ["tp", "pp", *optional, "dp", "micro_batch", "zero"]
+    rows = (
+        (
+            rank,
+            *(getattr(each.layout, name) for name in names),
+            _recompute(each.layout),
+            figure(each.step_time_s),
+            f"{each.mfu:.0%}",
+            f"{each.needed_gib:.0f}",
+        )
+        for rank, each in named
+    )
+    header = ("", *(name.replace("micro_batch", "mb") for name in names), "recompute", "step s", "MFU", "GiB")
+    return parts.table(header, rows, words=(0, len(names) + 1))
+
+
+def _gain(baseline: Estimate, speedup: float) -> str:
+    if not baseline.fits:
+        return f"Your own layout would not fit: it needs {baseline.needed_gib:.1f} GiB a device."
+    if speedup < 1.005:
+        return "Your own layout is already as fast as any that was found."
+    return f"The best plan is {speedup:.2f} times as fast as your own layout."
+
+
+def _clusters(clusters: Sequence[ClusterPlan]) -> RenderableType:
+    bests = [cluster.plans[0] for cluster in clusters if cluster.plans]
+    extras = [name for name in ("days", "cost") if getattr(bests[0], name) is not None]
+    rows = (
+        (
+            *(
+                each.device,
+                f"{each.devices:,}",
+                each.layout.precision,
+                figure(each.step_time_s),
+                f"{each.mfu:.0%}",
+            ),
+            *(figure(getattr(each, name)) for name in extras),
+        )
+        for each in bests
+    )
+    return parts.table(("device", "devices", "precision", "step s", "MFU", *extras), rows, words=(0, 2))
+
+
+def _name(cluster: ClusterPlan) -> str:
+    return f"{cluster.devices:,} x {cluster.device} in {cluster.precision}"
+
+
+def _shortfall(cluster: ClusterPlan) -> str:
+    size = cluster.smallest_devices
+    advice = (
+        f"The smallest cluster that would do has {size:,} devices."
+        if size
+        else "No other number of devices would do."
+    )
+    return f"{cluster.reason} {advice}"
+
+
+def _nothing_fits(plan: Plan) -> Iterator[RenderableType]:
+    for cluster in plan.clusters:
+        yield Text(f"Nothing fits on {_name(cluster)}.", style="bold red")
+        yield Text(_shortfall(cluster))
+        if miss := cluster.nearest_miss:
+            yield heading("The nearest miss")
+            yield Text(" ".join(_options(miss)))
+            yield parts.shares(miss.memory_breakdown_gib, "GiB")
+    yield from parts.notes(plan.notes)

@@ -1,0 +1,183 @@
+"""Estimating, planning and comparing, from users' options to results and saved files."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from shardwise.calibration.compare import Comparison, compare_runs
+from shardwise.costs.constants import Calibration
+from shardwise.errors import InputError, flag
+from shardwise.files import write_text
+from shardwise.formats.calibration import load_calibration
+from shardwise.formats.megatron import megatron_args
+from shardwise.formats.plan_file import plan_text
+from shardwise.formats.table import write_table
+from shardwise.train.inputs import Inputs, gather
+from shardwise.training import rules
+from shardwise.training.contrast import contrast
+from shardwise.training.estimate import Estimate
+from shardwise.training.estimate import estimate as estimate_layout
+from shardwise.training.job import Job
+from shardwise.training.plan import ClusterPlan, Plan, plan_cluster, ranked
+from shardwise.training.resolve import resolve_job, resolve_layout
+from shardwise.training.settings import LayoutSettings, PlanSettings, Settings
+from shardwise.training.space import Space
+from shardwise.validation import validate
+
+MAX_CLUSTERS = 64  # device types * cluster sizes * precisions in one plan
+_SECONDS_A_DAY = 86_400
+
+
+def estimate(
+    model: str | Path | None = None,
+    *,
+    from_file: str | Path | None = None,
+    calibration: str | Path | None = None,
+    save: str | Path | None = None,
+    **settings: Unpack[Settings],
+) -> Estimate:
+    """Time and memory of one layout. Raises `InputError` if the layout cannot be built."""
+    given = validate(Settings, settings, flag)
+    inputs = gather(model, from_file, given)
+    merged = inputs.under(given)
+    job = resolve_job(inputs.model, inputs.device(given.get("device")), merged)
+    result = _with_bill(_estimate(job, merged, load_calibration(calibration)), merged)
+    saved = _save(Path(save), job, result, inputs) if save is not None else ()
+    return replace(result, notes=(*inputs.notes, *result.notes, *saved))
+
+
+def plan(
+    model: str | Path | None = None,
+    *,
+    from_file: str | Path | None = None,
+    calibration: str | Path | None = None,
+    save: str | Path | None = None,
+    **settings: Unpack[PlanSettings],
+) -> Plan:
+    """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
+    options: dict[str, Any] = dict(validate(PlanSettings, settings, flag))
+    top, headroom_gib = options.pop("top", 5), options.pop("headroom_gib", None)
+    inputs, constants = gather(model, from_file, options), load_calibration(calibration)
+    pins = {name: options.pop(name) for name in LayoutSettings.__annotations__ if name in options}
+
+    clusters: list[ClusterPlan] = []
+    jobs, baseline, speedup, notes = dict[int, Job](), None, None, list(inputs.notes)
+    for given in _each_cluster(options):
+        own = inputs.under(given)
+        job = resolve_job(inputs.model, inputs.device(given.get("device")), own)
+        kept = {name: value for name, value in own.items() if name not in LayoutSettings.__annotations__}
+        cluster = plan_cluster(Space(job, cast(Settings, kept | pins)), constants, top, headroom_gib)
+        cluster = replace(cluster, plans=tuple(_with_bill(each, own) for each in cluster.plans))
+        jobs |= {id(each): job for each in cluster.plans}
+        if from_file is not None and not clusters:
+            try:
+                baseline = _with_bill(_estimate(job, own, constants), own)
+                speedup = baseline.step_time_s / cluster.plans[0].step_time_s if cluster.plans else None
+            except InputError as error:
+                notes.append(f"The layout in {Path(from_file).name} cannot run here: {error}")
+        clusters.append(cluster)
+    # With no legal layout anywhere, the fault lies in the options, unless another size would mend it.
+    if not any(each.plans or each.nearest_miss or (each.smallest_devices and not pins) for each in clusters):
+        raise InputError(clusters[0].reason)
+
+    plans = ranked(clusters, top)
+    if plans and save is not None:
+        notes += _save(Path(save), jobs[id(plans[0])], plans[0], inputs)
+    return Plan(
+        plans=plans,
+        layouts_considered=sum(cluster.layouts_considered for cluster in clusters),
+        clusters=tuple(clusters),
+        why=contrast(plans[0], plans[1]) if len(plans) > 1 else None,
+        baseline=baseline,
+        speedup=speedup,
+        notes=tuple(notes),
+    )
+
+
+def compare(
+    runs: str | Path,
+    *,
+    models: str | Path | None = None,
+    output: str | Path | None = None,
+    calibration: str | Path | None = None,
+) -> Comparison:
+    """Predictions for each row of a table of runs, and their errors where the table has measurements."""
+    result = compare_runs(Path(runs), None if models is None else Path(models), load_calibration(calibration))
+    if output is not None:
+        write_table(Path(output), result.columns, result.rows)
+    return result
+
+
+def _estimate(job: Job, settings: Settings, calibration: Calibration) -> Estimate:
+    layout = resolve_layout(job, settings)
+    if fault := rules.refusal(job, layout):
+        raise InputError(fault)
+    return estimate_layout(job, layout, calibration)
+
+
+def _each_cluster(options: Mapping[str, Any]) -> list[Settings]:
+    """One set of settings for each device type, cluster size and precision."""
+
+    def values(name: str) -> list[Any]:
+        return list(options.get(name, ())) or [None]
+
+    devices, prices = values("device"), values("price_per_device_hour")
+    if len(prices) not in (1, len(devices)):
+        raise InputError(
+            f"--price-per-device-hour has {len(prices)} values; "
+            f"give one, or one for each of the {len(devices)} --device."
+        )
+    priced = zip(devices, prices * len(devices), strict=False)
+    choices = list(dict.fromkeys(product(priced, values("devices"), values("precision"))))
+    if len(choices) > MAX_CLUSTERS:
+        raise InputError(
+            f"{len(choices)} clusters and precisions are past the limit of {MAX_CLUSTERS} in one plan."
+        )
+    merged = (
+        {
+            **options,
+            "device": device,
+            "price_per_device_hour": price,
+            "devices": count,
+            "precision": precision,
+        }
+        for (device, price), count, precision in choices
+    )
+    return [
+        cast(Settings, {name: value for name, value in each.items() if value is not None}) for each in merged
+    ]
+
+
+def _with_bill(result: Estimate, settings: Settings) -> Estimate:
+    """With the days and the cost of the whole run, leaving out checkpoints, evaluation and failures."""
+    price = settings.get("price_per_device_hour")
+    if "tokens" not in settings:
+        return (
+            replace(result, notes=(*result.notes, "Give --tokens too, to see the cost.")) if price else result
+        )
+    days = settings["tokens"] / (result.tokens_per_s_per_device * result.devices) / _SECONDS_A_DAY
+    return replace(result, days=days, cost=days * 24 * result.devices * price if price else None)
+
+
+def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str, ...]:
+    """Write the plan, and its flags where the framework takes Megatron's. Returns what to tell the user."""
+    vocab_size = (
+        job.model.vocab if job.model.vocab != inputs.model.vocab or not inputs.origin.config else None
+    )
+    files = {folder / "plan.yaml": plan_text(job, result, inputs.origin, vocab_size)}
+    args_path, notes = folder / "megatron.args", list[str]()
+    if job.framework.name in ("megatron", "mindspeed"):
+        try:
+            if fault := next(rules.schedule_faults(job, result.layout), None):
+                raise InputError(fault)
+            args = megatron_args(job, result.layout, inputs.script)
+            files[args_path], notes = args.text, list(args.notes)
+        except InputError as error:
+            notes.append(f"No flags were written: {error}")
+    for path, text in files.items():
+        write_text(path, text)
+    if args_path not in files and args_path.exists():
+        notes.append(f"{args_path} is left from an earlier plan.")
+    return (*notes, f"Saved {' and '.join(map(str, files))}.")

@@ -1,0 +1,118 @@
+"""Gathering a job from a MODEL, a `--from` file and the options beside them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from shardwise.errors import InputError
+from shardwise.formats.megatron import Script, read_script, script_from_flags
+from shardwise.formats.plan_file import Origin, read_plan
+from shardwise.hardware.catalogue import load_device
+from shardwise.hardware.device import Device
+from shardwise.models.architecture import Model
+from shardwise.models.catalogue import find_config
+from shardwise.models.huggingface import model_from_config
+from shardwise.training.settings import Settings
+
+# A file's setting is dropped when an option changes one that it was chosen for.
+_CHOSEN_FOR = {
+    "stage_layers": ("pp", "vpp", "model"),
+    "schedule": ("vpp",),
+    "vpp": ("stage_layers", "schedule"),
+    "recompute_layers": ("recompute", "vpp"),
+    "recompute": ("recompute_layers",),
+    "shard_size": ("zero", "devices", "tp", "pp"),
+    "dp": ("devices", "tp", "pp", "cp"),
+    "dispatcher": ("ep", "etp", "framework", "device"),
+    "tp_overlap": ("sequence_parallel",),
+    "vocab_size": ("model",),
+    "devices_per_node": ("device",),
+    "inter_node_gbit_s": ("device",),
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Inputs:
+    model: Model
+    origin: Origin
+    script: Script | None
+    stored: Settings  # what the file says
+    stored_device: Device | None
+    other_model: bool  # whether MODEL replaced the file's
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.script.notes if self.script else ()
+
+    def device(self, name: str | None) -> Device:
+        if device := self.stored_device if name is None else load_device(name):
+            return device
+        raise InputError("Missing --device; see `shardwise list devices`, or give a YAML datasheet.")
+
+    def under(self, given: Settings) -> Settings:
+        """The file's settings, with the options winning."""
+        stored: dict[str, Any] = {"vpp": 1, **self.stored} if "pp" in self.stored else dict(self.stored)
+        changed = {name for name, value in given.items() if name != "device" and stored.get(name) != value}
+        if self.other_model:
+            changed.add("model")
+        if self.stored_device and self.device(given.get("device")) != self.stored_device:
+            changed.add("device")
+        if given.get("schedule") in ("interleaved", "zero-bubble") and stored.get("vpp", 1) > 1:
+            changed.discard("schedule")  # these keep the file's chunks
+        if "schedule" in changed or given.get("pp") == 1:
+            changed.add("vpp")
+            stored.pop("vpp", None)
+        if stored.get("schedule") == "none":
+            del stored["schedule"]
+        if "tp" in changed and stored.get("tp", 1) == 1:
+            stored.pop("sequence_parallel", None)
+        kept = {
+            name: value for name, value in stored.items() if changed.isdisjoint(_CHOSEN_FOR.get(name, ()))
+        }
+        return cast(Settings, {**kept, **given})
+
+
+def gather(model: str | Path | None, from_file: str | Path | None, given: Mapping[str, object]) -> Inputs:
+    origin, script, device, stored = None, None, None, Settings()
+    if from_file is not None and Path(from_file).suffix.lower() in (".yaml", ".yml"):
+        plan = read_plan(Path(from_file))
+        origin, device, stored = plan.origin, plan.device, plan.settings
+        if origin and origin.script_flags:
+            with_model = model is None and origin.config is None
+            script = script_from_flags(origin.script_flags, origin.name, {**stored, **given}, with_model)
+    elif from_file is not None:
+        script = read_script(Path(from_file), given, with_model=model is None)
+        origin = Origin(name=script.model.name if script.model else "", script_flags=script.flags)
+        stored = script.settings.copy()
+        if stored.get("devices") == stored.get("devices_per_node"):
+            stored.pop("devices_per_node", None)  # a run on one node does not show how many a node has
+
+    previous = _model_of(origin, script) if model is None or (origin and origin.config) else None
+    if model is not None:
+        name, config = find_config(str(model))
+        origin = Origin(name=name, config=config, script_flags=origin.script_flags if origin else ())
+        found = replace(model_from_config(config, str(model)), name=name)
+    elif previous and origin:
+        found = previous
+    else:
+        where = f"{from_file} describes no model" if from_file else "Missing MODEL"
+        raise InputError(
+            f"{where}; name one from `shardwise list models`, a config.json, or --from a script."
+        )
+    layers = sum(stored.get("stage_layers", ()))
+    other_model = found != previous if previous else bool(layers) and layers != len(found.layers)
+    return Inputs(
+        model=found,
+        origin=origin,
+        script=script,
+        stored=stored,
+        stored_device=device,
+        other_model=other_model,
+    )
+
+
+def _model_of(origin: Origin | None, script: Script | None) -> Model | None:
+    if origin and origin.config:
+        return model_from_config(origin.config, origin.name)
+    return script.model if script else None

@@ -1,0 +1,53 @@
+import csv
+
+import pytest
+
+from shardwise import InputError, train
+from tests.support import write_config
+
+HEADER = "id,note,model,device,devices,seq_len,global_batch,tp,pp,vpp,memory_stage,step_time_s"
+JOB = {"device": "h100-sxm", "devices": 8, "seq_len": 4096, "global_batch": 16}
+
+
+def compare(folder, *rows, header=HEADER):
+    write_config(folder)
+    (folder / "runs.csv").write_text("\n".join([header, *rows]))
+    return train.compare(folder / "runs.csv", models=folder, output=folder / "out.csv")
+
+
+def test_a_row_is_priced_as_estimate_prices_it(tmp_path):
+    expected = train.estimate(write_config(tmp_path), **JOB, tp=2, pp=2)
+    result = compare(
+        tmp_path,
+        f"a,x,model,h100-sxm,8,4096,16,2,2,,,{expected.step_time_s / 1.25}",
+        "b,y,model,h100-sxm,8,4096,16,2,2,,0,",
+    )
+    worst, first = result.rows
+    assert worst["predicted_step_time_s"] == first["predicted_step_time_s"] == expected.step_time_s
+    assert worst["predicted_reserved_gib"] == expected.reserved_gib
+    assert first["predicted_reserved_gib"] == expected.stages[0].reserved_gib != expected.reserved_gib
+    assert result.errors[0].time_error == pytest.approx(0.25)
+
+
+def test_a_bad_row_gets_its_reason_and_the_rest_go_on(tmp_path):
+    compare(
+        tmp_path,
+        "1,=1+1,llama-3.1-405b,h100-sxm,8,4096,16,,,,,",
+        "2,,model,h100,8,4096,16,,,,,",
+        "3,,model,h100-sxm,8,4096,16,3,,,,",
+        "4,,model,h100-sxm,8,many,16,,,,,",
+        "5,,model,h100-sxm,8,4096,6,1,8,3,,",  # empty chunks, and micro-batches that pp does not divide
+    )
+    with (tmp_path / "out.csv").open() as file:
+        big, device, tp, length, uneven = csv.DictReader(file)
+    assert (big["predicted_oom"], big["note"], big["error"]) == ("true", "'=1+1", "")
+    assert float(big["predicted_step_time_s"]) > 0
+    assert "h100-sxm" in device["error"]
+    assert "tp 3" in tp["error"]
+    assert "seq_len is many" in length["error"]
+    assert uneven["predicted_oom"] == "false"
+
+
+def test_a_table_without_a_needed_column_is_refused(tmp_path):
+    with pytest.raises(InputError, match="add the columns seq_len, global_batch"):
+        compare(tmp_path, "model,h100-sxm,8", header="model,device,devices")
