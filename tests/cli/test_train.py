@@ -85,7 +85,7 @@ def test_a_plan_needs_none_of_the_files_it_came_from(run, tmp_path):
 )
 def test_an_option_wins_over_a_plan_and_what_hung_on_it(run, option):
     run(
-        f"train estimate llama-3.1-8b {JOB} --tp 2 --tp-overlap --pp 4 --vpp 2 --recompute-layers 2 --save out"
+        f"train estimate qwen3-8b {JOB} --tp 2 --tp-overlap --pp 4 --vpp=2 --recompute-layers 2 --save out"
     )
     name, value = option[2:].split()
     assert str(run(f"train estimate --from out/plan.yaml {option} --json")["layout"][name]) == value

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from shardwise.hardware.device import Device
 
+NEWEST_YEAR = 2026  # software of this year has no age
+
 Owner = Literal["device", "stack", "common"]
 
 
@@ -24,6 +26,7 @@ class Constants:
     memory_efficiency: float = _constant(0.8, "device", 0.15, 1)  # share of the memory's peak rate
     matmul_efficiency: float = _constant(0.75, "device", 0.15, 1)  # share of peak FLOPs in a large matmul
     fp8_efficiency: float = _constant(0.65, "device", 0.15, 1)
+    fp4_efficiency: float = _constant(0.55, "device", 0.15, 1)
     matmul_fill: float = _constant(3e5, "device", 0.7)  # outputs' worth of idle cores in the last wave
     matmul_ramp: float = _constant(120, "device", 0.7)  # depth's worth of time to start and store a tile
     quantise_bytes: float = _constant(5, "device", 0.7)  # moved for each input of an fp8 inference matmul
@@ -36,6 +39,8 @@ class Constants:
         0.4, "device", 0.6, 1
     )  # share of a wide head's time that a narrow one keeps
     attention_backward: float = _constant(2.7, "device", 0.1)  # backward time over forward time
+    decode_efficiency: float = _constant(0.85, "device", 0.15, 1)  # share of the memory's rate in reading KV
+    decode_floor_s: float = _constant(1.1e-5, "device", 0.5)  # the shortest attention over a KV cache
     sustained_clock: float = _constant(0.9, "device", 0.12, 1)  # FLOP rate under lasting load over a burst's
 
     # The fast fabric inside a node, and the network between nodes.
@@ -61,14 +66,34 @@ class Constants:
     attention_ageing: float = _constant(0.08, "device", 0.8)  # attention's slowdown for each year of age
     straggling: float = _constant(0.006, "common", 0.7)  # share of a step lost for each doubling of ranks
 
+    # A serving engine.
+    request_s: float = _constant(0.015, "stack", 0.8)  # to receive a request and stream its first token back
+    tokenize_s: float = _constant(3e-6, "stack", 0.8)  # for each token of a prompt
+    step_host_s: float = _constant(5e-4, "stack", 0.8)  # host time that a step does not hide
+    seq_host_s: float = _constant(8e-6, "stack", 0.8)  # and for each request in it: sampling and bookkeeping
+    eager_launch_s: float = _constant(3e-5, "stack", 0.6)  # host time for a kernel outside a captured graph
+    small_kernel_s: float = _constant(2.5e-6, "stack", 0.5)  # a fused element-wise kernel inside a graph
+    reduce_latency: float = _constant(0.5, "stack", 0.5, 1)  # its own all-reduce's latency over NCCL's
+    matmul_excess: float = _constant(0.08, "stack", 0.9)  # its matmuls' time beyond the measured kernels'
+    kv_excess: float = _constant(0.15, "stack", 0.9)  # the same for attention over the cache
+    expert_excess: float = _constant(0.25, "stack", 0.9)  # and for the experts
+    serving_maturity: float = _constant(0.05, "device", 1)  # how far engines' kernels fall short on a device
+    engine_ageing: float = _constant(0.4, "common", 0.6)  # growth of host times for each year of age
+    expert_evenness: float = _constant(2, "common", 0.6)  # gamma shape of the experts' popularity
+    latent_efficiency: float = _constant(0.7, "common", 0.3, 1)  # MLA's decode kernel against plain attention
+    dispatch_latency_s: float = _constant(
+        2e-5, "common", 0.7
+    )  # to sort and signal, around each expert exchange
+
     # Memory beyond the tensors.
     cache_share: float = _constant(0.15, "stack", 0.6)  # freed blocks kept, over short-lived tensors' peak
     cache_gib: float = _constant(0.5, "stack", 0.7)  # and kept whatever their size
     fragmentation: float = _constant(0.3, "stack", 0.4, 1)  # share of that cache which cannot be given back
     runtime_gib: float = _constant(2.5, "stack", 0.05)  # driver context and communication buffers
 
-    # The 80% range is the prediction divided and multiplied by one more than this.
+    # An 80% range is the prediction divided and multiplied by one more than these.
     time_spread: float = _constant(0.3, "device", 0)
+    tpot_spread: float = _constant(0.4, "device", 0)
 
 
 FIELDS = {constant.name: constant for constant in fields(Constants)}
@@ -103,9 +128,9 @@ class Calibration:
     def constants(self, device: Device, stack: str | None) -> Constants:
         return bounded(self.unbounded(device, stack))
 
-    def has_runs_on(self, device: Device) -> bool:
-        """Whether whole training steps on this very device went into the fit."""
-        return "time_spread" in self.factors.get(f"device/{device.name}", {})
+    def has_runs_on(self, device: Device, spread: str = "time_spread") -> bool:
+        """Whether whole runs on this very device went into the fit, and so into one of the ranges."""
+        return spread in self.factors.get(f"device/{device.name}", {})
 
 
 def bounded(values: Mapping[str, float]) -> Constants:

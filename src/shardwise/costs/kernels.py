@@ -7,7 +7,7 @@ from shardwise.costs.constants import Constants
 from shardwise.hardware.device import Device
 from shardwise.models.kernels import Attend, Matmul
 
-ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
 _TILE = 64  # tensor cores work on whole tiles of rows, and of a head's dimensions
 _ATTENTION_BACKWARD_FLOPS = 2.5  # five matrix products against the forward pass's two
@@ -30,17 +30,28 @@ class Kernels:
         rate = self.device.hbm_gb_per_s * 1e9 * self.constants.memory_efficiency
         return launches * self.constants.kernel_floor_s + moved_bytes / rate
 
-    def matmul_s(self, kernel: Matmul, dtype: str, output_bytes: float = 2, experts: bool = False) -> float:
+    def matmul_s(
+        self,
+        kernel: Matmul,
+        dtype: str,
+        output_bytes: float = 2,
+        experts: bool = False,
+        weight_bytes: float | None = None,
+    ) -> float:
         """`output_bytes` is the traffic for one output: 8 where it is added to an fp32 gradient."""
         m, n, k, groups = kernel
         constants = self.constants
-        efficiency = constants.fp8_efficiency if dtype == "fp8" else constants.matmul_efficiency
+        size = ELEMENT_BYTES[dtype]
+        narrow = constants.fp8_efficiency if size == 1 else constants.fp4_efficiency
+        efficiency = constants.matmul_efficiency if size > 1 else narrow
         if experts and groups > 1:
             efficiency *= constants.grouped_efficiency
         outputs = groups * _tiled(m) * _tiled(n) + constants.matmul_fill
         rate = self.device.peak_flops(dtype) * efficiency * self.clock
         compute_s = 2 * outputs * (k + constants.matmul_ramp) / rate
-        memory_s = self.stream_s(groups * ((m + n) * k * ELEMENT_BYTES[dtype] + m * n * output_bytes), 0)
+        memory_s = self.stream_s(
+            groups * ((m * size + n * (weight_bytes or size)) * k + m * n * output_bytes), 0
+        )
         return constants.kernel_floor_s + soft_max(compute_s, memory_s)
 
     def attention_s(self, kernel: Attend, pieces: int = 1) -> float:
@@ -48,14 +59,21 @@ class Kernels:
         constants = self.constants
         queries = kernel.batch * kernel.seq_len * kernel.heads
         keys = kernel.mean_keys + pieces * constants.attention_ramp
-        # A head narrower than two tiles spends as long on its softmax as a wide one.
-        width = _tiled(kernel.qk_dim) + _tiled(kernel.v_dim)
-        width += constants.narrow_heads * max(0, 4 * _TILE - width)
-        rate = self.device.peak_flops("bf16") * constants.attention_efficiency * self.clock
-        compute_s = 2 * (queries + constants.attention_fill) * keys * width / rate
+        compute_s = self.pairs_s((queries + constants.attention_fill) * keys, 1, kernel.qk_dim, kernel.v_dim)
         vectors = kernel.batch * kernel.seq_len * (kernel.heads + kernel.kv_heads)
         memory_s = self.stream_s(2 * pieces * vectors * (kernel.qk_dim + kernel.v_dim), 0)
         return pieces * constants.attention_floor_s + soft_max(compute_s, memory_s)
+
+    def pairs_s(self, pairs: float, heads: float, qk_dim: int, v_dim: int) -> float:
+        """The compute of attention for so many pairs of a query and a key, without its fixed costs."""
+        width = _tiled(qk_dim) + _tiled(v_dim)
+        # A head narrower than two tiles spends as long on its softmax as a wide one.
+        width += self.constants.narrow_heads * max(0, 4 * _TILE - width)
+        rate = self.device.peak_flops("bf16") * self.constants.attention_efficiency * self.clock
+        return 2 * pairs * heads * width / rate
+
+    def cache_read_s(self, size_bytes: float) -> float:
+        return size_bytes / (self.device.hbm_gb_per_s * 1e9 * self.constants.decode_efficiency)
 
     def attention_backward_s(self, kernel: Attend, pieces: int = 1) -> float:
         return self.attention_s(kernel, pieces) * max(

@@ -86,6 +86,14 @@ class Numerics:
     quirks: tuple[str, ...] = ()  # the rest, in words: "soft-capped logits", "parallel residual"
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Checkpoint:
+    """How the published weights are stored. Only serving takes them as they are."""
+
+    dtype: str = "bf16"  # or fp16, fp8, fp4, int8 or int4; any other text is a method that we do not know
+    experts_only: bool = False  # whether all else stays in 16 bits
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model:
     name: str = field(compare=False)
@@ -102,6 +110,7 @@ class Model:
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
     numerics: Numerics = Numerics()
+    checkpoint: Checkpoint = field(default=Checkpoint(), compare=False)
 
     @cached_property
     def moe(self) -> Moe | None:

@@ -101,7 +101,7 @@ deepseek-v3:
     num_attention_heads: 128, q_lora_rank: 1536, kv_lora_rank: 512, vocab_size: 129280,
     n_routed_experts: 256, n_shared_experts: 1, num_experts_per_tok: 8, moe_intermediate_size: 2048,
     first_k_dense_replace: 3, n_group: 8, topk_group: 4, routed_scaling_factor: 2.5,
-    num_nextn_predict_layers: 1, max_position_embeddings: 163840,
+    num_nextn_predict_layers: 1, max_position_embeddings: 163840, quantization_config: {quant_method: fp8},
     rope_scaling: {<<: *deepseek_rope, mscale: 1.0, mscale_all_dim: 1.0}}
 deepseek-r1:
   hub_id: deepseek-ai/DeepSeek-R1
@@ -119,7 +119,8 @@ minimax-m2:
   config: {
     model_type: minimax_m2, num_hidden_layers: 62, hidden_size: 3072, intermediate_size: 1536,
     num_attention_heads: 48, num_key_value_heads: 8, head_dim: 128, rotary_dim: 64, vocab_size: 200064,
-    num_local_experts: 256, num_experts_per_tok: 8, use_mtp: true, num_mtp_modules: 3}
+    num_local_experts: 256, num_experts_per_tok: 8, use_mtp: true, num_mtp_modules: 3,
+    quantization_config: {quant_method: fp8}}
 glm-4.5-air:
   hub_id: zai-org/GLM-4.5-Air
   config: {
@@ -133,7 +134,8 @@ gpt-oss-20b:
   config: &gpt_oss {
     model_type: gpt_oss, num_hidden_layers: 24, hidden_size: 2880, intermediate_size: 2880,
     num_attention_heads: 64, num_key_value_heads: 8, head_dim: 64, sliding_window: 128, vocab_size: 201088,
-    num_local_experts: 32, num_experts_per_tok: 4, router_aux_loss_coef: 0.9}
+    num_local_experts: 32, num_experts_per_tok: 4, router_aux_loss_coef: 0.9,
+    quantization_config: {quant_method: mxfp4, modules_to_not_convert: [self_attn, router, lm_head]}}
 gpt-oss-120b:
   hub_id: openai/gpt-oss-120b
   config: {<<: *gpt_oss, num_hidden_layers: 36, num_local_experts: 128}

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.errors import nearest
 from shardwise.models.architecture import MAX_LAYERS, Attention, LatentAttention, Layer, Mlp, Model, Moe
+from shardwise.models.checkpoint import read_checkpoint
 from shardwise.models.config_keys import MAX_POSITIONS, MAX_QUOTED, Keys, quote
 from shardwise.models.config_numerics import is_on, read_numerics
 from shardwise.models.families import DEFAULTS, FAMILIES, SPELLINGS, Experts, Family
@@ -32,7 +33,10 @@ _LAYER_TYPES = ("full_attention", "attention", "sliding_attention")
 
 def model_from_config(config: Mapping[str, Any], name: str) -> Model:
     """The language model that a `config.json` describes. Errors call the config `name`."""
-    keys = _language_keys(Keys(name, config))
+    return replace(_architecture(_language_keys(Keys(name, config))), checkpoint=read_checkpoint(config))
+
+
+def _architecture(keys: Keys) -> Model:
     model_type = keys.text("model_type")
     if model_type not in MODEL_TYPES:
         hint = nearest(model_type[:MAX_QUOTED], MODEL_TYPES)

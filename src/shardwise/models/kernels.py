@@ -9,7 +9,7 @@ class Matmul(NamedTuple):
     m: float
     n: float
     k: float
-    groups: int = 1
+    groups: float = 1
 
     @property
     def flops(self) -> float:

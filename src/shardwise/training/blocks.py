@@ -11,13 +11,13 @@ import math
 from dataclasses import dataclass
 
 from shardwise.costs.collectives import Collective, Collectives, exposed_s
-from shardwise.costs.constants import Constants
-from shardwise.costs.kernels import ELEMENT_BYTES, Kernels
+from shardwise.costs.constants import NEWEST_YEAR, Constants
+from shardwise.costs.kernels import Kernels
 from shardwise.hardware.placement import Group, place
 from shardwise.models.architecture import LatentAttention, Moe
 from shardwise.models.kernels import Attend, Matmul, Stream
 from shardwise.models.operators import FP32_BYTES, Operator, Split, routed_rows
-from shardwise.training.job import NEWEST_YEAR, Job
+from shardwise.training.job import Job
 from shardwise.training.layout import Layout
 
 _STREAM_BACKWARD = 1.5  # a backward kernel also reads what the forward one saved
@@ -89,7 +89,7 @@ def split_of(job: Job, layout: Layout) -> Split:
         etp=layout.etp,
         sequence_parallel=layout.sequence_parallel,
         element_bytes=element_bytes,
-        input_bytes=min(element_bytes, ELEMENT_BYTES[layout.precision]),
+        input_bytes=1 if layout.precision == "fp8" else element_bytes,
         flash=layout.attention == "flash",
         fused=job.framework.fused or layout.compile,
     )

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from shardwise.costs.constants import NEWEST_YEAR
 from shardwise.hardware.device import Cluster
 from shardwise.models import counts
 from shardwise.models.architecture import Layer, Model
 from shardwise.training.frameworks import Framework
 from shardwise.training.layout import Dispatcher, Layout
-
-NEWEST_YEAR = 2026
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from shardwise.costs.constants import NEWEST_YEAR
 from shardwise.errors import InputError, flag
 from shardwise.hardware.device import Device, cluster_of
 from shardwise.models.architecture import Model
 from shardwise.training.frameworks import FRAMEWORKS
-from shardwise.training.job import NEWEST_YEAR, Job
+from shardwise.training.job import Job
 from shardwise.training.layout import Layout
 from shardwise.training.settings import MAX_CHUNKS, Settings
 from shardwise.training.stages import default_split

@@ -1,0 +1,1 @@
+"""The functions behind `shardwise serve`. They take the commands' options, and return what those print."""

@@ -1,0 +1,41 @@
+"""From a model and settings to all that a simulation starts with."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from shardwise.costs.constants import Calibration
+from shardwise.errors import InputError
+from shardwise.formats.load import workload_from
+from shardwise.hardware.catalogue import load_device
+from shardwise.hardware.device import Device
+from shardwise.models.architecture import Model
+from shardwise.serving.deployment import Deployment
+from shardwise.serving.replica import Replica
+from shardwise.serving.resolve import faults, resolve_deployment
+from shardwise.serving.settings import ServeSettings
+from shardwise.serving.simulate import check_fit, replicas_of
+from shardwise.serving.workload import Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    deployment: Deployment
+    replicas: list[Replica]
+    workload: Workload
+
+
+def prepare(
+    model: Model,
+    settings: ServeSettings,
+    calibration: Calibration,
+    draft_model: Model | None = None,
+    devices: dict[str, Device] | None = None,
+) -> Prepared:
+    """`devices` holds those that a file describes itself, by name. Raises `InputError` if it cannot run."""
+    device_named = cache(lambda name: (devices or {}).get(name) or load_device(name))
+    deployment = resolve_deployment(model, settings, device_named, draft_model)
+    if fault := next(faults(deployment), None):
+        raise InputError(fault)
+    replicas = replicas_of(deployment, calibration)
+    check_fit(deployment, replicas)
+    return Prepared(deployment, replicas, workload_from(settings))

@@ -1,0 +1,1 @@
+"""Serving deployments: their step cost, their engines, and the simulation of a load on them."""

@@ -1,0 +1,35 @@
+"""What each serving engine does unless it is told otherwise."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+EngineName = Literal["vllm", "sglang", "trtllm"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Preset:
+    # The token budget and the sequence limit, on devices with at least so many GiB.
+    limits: tuple[tuple[float, int, int], ...]
+    block_size: int
+    memory_fraction: float
+    mixed_steps: bool = True  # else a step that prefills does nothing else
+    reserve_output: bool = (
+        False  # a request takes blocks for its whole output at once, and is never preempted
+    )
+
+    def limits_on(self, hbm_gib: float) -> tuple[int, int]:
+        return next((tokens, seqs) for least_gib, tokens, seqs in self.limits if hbm_gib >= least_gib)
+
+
+PRESETS: dict[str, Preset] = {
+    "vllm": Preset(
+        limits=((160, 16384, 1024), (70, 8192, 1024), (0, 2048, 256)), block_size=64, memory_fraction=0.92
+    ),
+    "sglang": Preset(
+        limits=((160, 16384, 4096), (60, 8192, 4096), (35, 4096, 2048), (0, 2048, 2048)),
+        block_size=1,
+        memory_fraction=0.9,
+        mixed_steps=False,
+    ),
+    "trtllm": Preset(limits=((0, 8192, 2048),), block_size=32, memory_fraction=0.95, reserve_output=True),
+}

@@ -1,0 +1,177 @@
+"""Engines that step together, because they share experts; most often, one engine alone.
+
+Until a request arrives, finishes, outgrows a window or runs out of blocks, the batch stays the same and
+a step's time is linear in the clock. So a whole stretch of steps has a closed form.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from shardwise.serving.request import Request
+from shardwise.serving.scheduler import Batch, Scheduler
+from shardwise.serving.step_cost import StepCost
+
+_GAIN_STEPS = 64
+
+
+class Clock:
+    """Tokens gained by a request that decodes from step 0 on.
+
+    Accepted drafts are dealt evenly over the steps, to a 64th of a token, not drawn by chance.
+    """
+
+    def __init__(self, tokens_a_step: float) -> None:
+        self._gain = round(tokens_a_step * _GAIN_STEPS)
+        self._plain = self._gain == _GAIN_STEPS
+        self._sums = list(accumulate(map(self.at, range(_GAIN_STEPS)), initial=0))
+        self.rate = self._gain / _GAIN_STEPS
+
+    def at(self, step: int) -> int:
+        return step * self._gain // _GAIN_STEPS
+
+    def step_reaching(self, clock: int) -> int:
+        return -(-clock * _GAIN_STEPS // self._gain)
+
+    def gained(self, step: int, steps: int) -> int:
+        """The sum, over some steps, of how far the clock has moved since the first."""
+        if self._plain:
+            return steps * (steps - 1) // 2
+        return self._total(step + steps) - self._total(step) - steps * self.at(step)
+
+    def _total(self, steps: int) -> int:
+        rounds, rest = divmod(steps, _GAIN_STEPS)
+        whole = rounds * self._sums[-1] + self._gain * _GAIN_STEPS * rounds * (rounds - 1) // 2
+        return whole + self._sums[rest] + rest * rounds * self._gain
+
+
+class Stretch(NamedTuple):
+    """Steps with the same requests, as a watcher is told of them. `batches` are those of the first."""
+
+    group: "Group"
+    start_s: float
+    end_s: float
+    steps: int
+    batches: list[Batch]
+    waiting: int
+    kv_use: float
+
+
+class Group:
+    def __init__(
+        self,
+        engines: Sequence[Scheduler],
+        cost: StepCost,
+        clock: Clock,
+        replica: int,
+        watch: Callable[[Stretch], None] | None = None,
+    ) -> None:
+        self.engines, self.cost, self.replica = engines, cost, replica
+        self._tokens, self._watch = clock, watch
+        self._step = self._clock = 0
+        self.busy = False  # from when it is woken until it has nothing to do
+        self.version = 0  # of its entry in the event queue
+        self._steps, self._decodes = 0, True
+        self._start_s = self._first_s = self._slope_s = 0.0
+        self.busy_s = 0.0
+        self.kv_seconds = self.kv_peak = 0.0  # summed over its engines; and of the fullest
+
+    def plan(self, now_s: float) -> float | None:
+        """Decide the next stretch, and return when it ends; None if there is nothing to do."""
+        clock, engines = self._clock, self.engines
+        preempted = prefills = False
+        for engine in engines:
+            if engine.waiting or engine.decoding or engine.prefilling:
+                preempted |= engine.schedule(clock, now_s)
+                prefills |= bool(engine.chunks)
+        self._start_s, self._decodes = now_s, not prefills or engines[0].limits.mixed_steps
+        if prefills:
+            self._steps, self._slope_s = 1, 0.0
+            self._first_s = self.cost.step_s([engine.batch(clock, self._decodes) for engine in engines])
+            return now_s + self._first_s
+        if not self._plan_decoding():
+            self._steps = 0
+            return self.plan(now_s) if preempted else None
+        if preempted:  # the next step may admit again
+            self._steps = 1
+        return now_s + self._elapsed_s(self._steps)
+
+    def _plan_decoding(self) -> bool:
+        cost, clock = self.cost, self._clock
+        lines, decoders, change = [], 0, math.inf
+        for engine in self.engines:
+            if count := len(engine.decoding):
+                context, window_context = engine.contexts(clock)
+                time_s = (
+                    cost.decode_s(count) + context * cost.context_s + window_context * cost.window_context_s
+                )
+                lines.append((time_s, count * cost.context_s + engine.young * cost.window_context_s))
+                decoders += count
+                change = min(change, engine.next_change(clock))
+        if not lines:
+            return False
+        time_s, slope_s = max(lines)
+        for other_s, other_slope_s in lines:  # the slowest engine sets the pace, until another overtakes it
+            if other_slope_s > slope_s:
+                change = min(change, clock + 1 + (time_s - other_s) // (other_slope_s - slope_s))
+        self._first_s, self._slope_s = time_s + cost.shared_decode_s(decoders), slope_s
+        self._steps = self._tokens.step_reaching(int(change)) - self._step
+        return True
+
+    def interrupt(self, now_s: float) -> float | None:
+        """Cut the stretch at the end of the step that is running. Returns the new end, if it is sooner."""
+        if self._steps <= 1:
+            return None
+        passed_s, curve_s = now_s - self._start_s, self._slope_s * self._tokens.rate
+        root = math.sqrt(self._first_s**2 + 2 * curve_s * passed_s)
+        steps = max(1, math.ceil(2 * passed_s / (self._first_s + root)))
+        while steps > 1 and self._elapsed_s(steps - 1) >= passed_s:
+            steps -= 1
+        while (elapsed_s := self._elapsed_s(steps)) < passed_s:
+            steps += 1
+        if steps >= self._steps:
+            return None
+        self._steps = steps
+        return self._start_s + elapsed_s
+
+    def finish(self, now_s: float) -> list[tuple[Scheduler, list[Request]]]:
+        """Apply the stretch. Returns the requests that leave, by engine."""
+        if not self._steps:
+            return []
+        if self._watch:
+            self._watch(self._stretch(now_s))
+        self.busy_s += now_s - self._start_s
+        last_clock = self._clock
+        if self._decodes:
+            self._step += self._steps
+            last_clock, self._clock = self._tokens.at(self._step - 1), self._tokens.at(self._step)
+        leaving = []
+        for engine in self.engines:
+            if engine.decoding or engine.chunks:
+                blocks, done = engine.blocks, list[Request]()
+                use = blocks.about_used(last_clock) / blocks.paging.units
+                self.kv_seconds += use * (now_s - self._start_s)
+                if use > self.kv_peak:
+                    self.kv_peak = use
+                blocks.evict(last_clock)
+                engine.complete(self._clock, now_s, done)
+                if done:
+                    leaving.append((engine, done))
+        self._steps = 0
+        return leaving
+
+    def _elapsed_s(self, steps: int) -> float:
+        return steps * self._first_s + self._slope_s * self._tokens.gained(self._step, steps)
+
+    def _stretch(self, now_s: float) -> Stretch:
+        engines, clock = self.engines, self._clock
+        return Stretch(
+            self,
+            self._start_s,
+            now_s,
+            self._steps,
+            [engine.batch(clock, self._decodes) for engine in engines],
+            sum(len(engine.waiting) for engine in engines),
+            max(engine.blocks.about_used(clock) / engine.blocks.paging.units for engine in engines),
+        )

@@ -1,0 +1,101 @@
+"""The formats that weights are stored and computed in, and what a device holds of them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardwise.costs.kernels import ELEMENT_BYTES
+from shardwise.models.architecture import Attention, Layer, Model, Moe
+from shardwise.models.kernels import Matmul
+from shardwise.models.operators import Operator, Split, attention_block, head_block, mlp_block
+from shardwise.serving.deployment import Deployment, Pool
+
+
+class Format(NamedTuple):
+    weight_bytes: float
+    compute: str
+
+
+PLAIN = Format(2, "bf16")
+
+
+def format_of(deployment: Deployment, pool: Pool, operator: Operator) -> Format:
+    """On a device without the arithmetic, weights are stored small and computed in 16 bits."""
+    size, device = ELEMENT_BYTES[deployment.weight_dtype], pool.device
+    if not isinstance(operator.kernel, Matmul) or operator.role == "router":
+        return PLAIN
+    left_out = (
+        not deployment.quantize_head
+        if operator.name == "head"
+        else deployment.experts_only and operator.role != "expert"
+    )
+    if size == 2 or left_out:
+        return Format(2, "fp16" if deployment.weight_dtype == "fp16" else "bf16")
+    if size < 1:  # each group has a scale: one byte for fp4, and two for int4
+        size += (1 if deployment.weight_dtype == "fp4" else 2) / deployment.weight_group_size
+    has = {"fp8": device.fp8_tflops, "int8": device.int8_tops, "fp4": device.fp4_tflops}
+    return Format(size, deployment.activation_dtype if has.get(deployment.activation_dtype) else "bf16")
+
+
+def as_held(layer: Layer, tp: int) -> Layer:
+    """With more ranks than KV heads, each rank holds a copy of one."""
+    attention = layer.attention
+    if isinstance(attention, Attention) and attention.kv_heads < tp:
+        return replace(layer, attention=replace(attention, kv_heads=tp))
+    return layer
+
+
+def mlp_split(pool: Pool, layer: Layer, tokens: int) -> Split:
+    """A shared expert is cut like attention; a dense MLP has its own tp, and its share of the tokens."""
+    if isinstance(layer.mlp, Moe):
+        return Split(seq_len=tokens, tp=pool.tp, ep=pool.ep, etp=pool.expert_tp)
+    return Split(seq_len=-(-tokens * pool.mlp_tp // pool.tp), tp=pool.mlp_tp)
+
+
+def drafter(deployment: Deployment) -> Model | None:
+    """The model that proposes drafts. Without one of its own, that is one more layer under the same head."""
+    model = deployment.model
+    return (
+        (deployment.draft_model or replace(model, layers=model.layers[-1:]))
+        if deployment.mtp_tokens
+        else None
+    )
+
+
+def weight_bytes(deployment: Deployment, pool: Pool) -> float:
+    """On a device of the fullest pipeline stage."""
+
+    def stored(operators: list[Operator]) -> float:
+        return sum(each.parameters * format_of(deployment, pool, each).weight_bytes for each in operators)
+
+    def layers(model: Model) -> float:
+        return sum(
+            model.layers.count(layer)
+            * stored(
+                attention_block(model, as_held(layer, pool.tp), Split(tp=pool.tp))
+                + mlp_block(model, layer, mlp_split(pool, layer, 1))
+            )
+            for layer in dict.fromkeys(model.layers)
+        )
+
+    def ends(model: Model) -> float:
+        head = stored(head_block(model, Split(tp=pool.head_tp)))
+        embedding = 2 * model.vocab * model.hidden / pool.tp
+        return max(head, embedding) if model.tied_embeddings or pool.pp > 1 else head + embedding
+
+    model, draft = deployment.model, drafter(deployment)
+    stage_share = -(-len(model.layers) // pool.pp) / len(model.layers)
+    own = deployment.draft_model and draft
+    return (
+        stage_share * layers(model)
+        + ends(model)
+        + (layers(draft) if draft else 0)
+        + (ends(own) if own else 0)
+    )
+
+
+def kv_token_bytes(deployment: Deployment, pool: Pool, layer: Layer) -> float:
+    """What a device holds for one token in one layer."""
+    attention, size = layer.attention, ELEMENT_BYTES[deployment.kv_dtype]
+    if isinstance(attention, Attention):
+        return 2 * attention.head_dim * size * max(1 / pool.dcp, attention.kv_heads / pool.tp)
+    return (attention.kv_rank + attention.rope_dim) * size / pool.dcp

@@ -1,0 +1,30 @@
+"""The requests that a deployment is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Workload:
+    """One entry a request in each sequence. Lengths are at least 1."""
+
+    input_tokens: Sequence[int]
+    output_tokens: Sequence[int]
+    arrivals_s: Sequence[float]  # ascending from 0; all 0 in a closed loop, and for offline and static loads
+    concurrency: int | None = (
+        None  # a closed loop: each request after the first so many follows one that ends
+    )
+    hashes: Sequence[tuple[int, ...]] | None = (
+        None  # of each prompt's blocks; a hash stands for all before it too
+    )
+    hash_tokens: int = 512
+    prefix_hit_rate: float = 0.0
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.input_tokens)
+
+    @property
+    def request_rate(self) -> float | None:
+        """Requests offered a second, where they come at times of their own."""
+        return (len(self) - 1) / self.arrivals_s[-1] if self.arrivals_s[-1] > 0 else None
