@@ -37,6 +37,11 @@ class Table:
     columns: tuple[str, ...]
     rows: tuple[dict[str, str], ...]
     separator: str | None = field(default=None, compare=False)  # None for JSON Lines and Parquet
+    lines: Sequence[int] = field(default=(), compare=False)  # where each row starts, in a file of lines
+
+    def place(self, index: int) -> str:
+        """A row as a message names it."""
+        return f"line {self.lines[index]}" if self.lines else f"record {index + 1}"
 
     def number(self, text: str) -> str:
         """A numeric cell in plain spelling: `1.024,50` is `1024.5`, `8.0` is `8`. Other text is unchanged."""
@@ -185,13 +190,13 @@ def _read_json(path: Path, copy: Path, known: dict[str, str], text: str) -> Tabl
     blank = {name: "" for header in headers.values() for name in header}
     _check_size(path, len(records), len(blank))
     rows = []
+    lines = [number for number, line in enumerate(text.split("\n"), 1) if line.strip()] if by_line else []
     for index, (keys, cells) in enumerate(records):
         if not keys:
-            lines = [number for number, line in enumerate(text.split("\n"), 1) if line.strip()]
             place = f"line {lines[min(index, len(lines) - 1)]}" if by_line else f"record {index + 1}"
             raise InputError(f"{path}, {place}: not a whole JSON object with named values.")
         rows.append(blank | dict(zip(headers[tuple(keys)], map(_cell, cells), strict=True)))
-    return Table(tuple(blank), tuple(rows))
+    return Table(tuple(blank), tuple(rows), lines=lines if len(lines) == len(rows) else ())
 
 
 def _find_header(path: Path, lines: list[str], known: dict[str, str]) -> tuple[int, str]:
@@ -226,7 +231,7 @@ def _read_separated(path: Path, copy: Path, known: dict[str, str], lines: list[s
     named = [index for index, name in enumerate(columns) if name]
     if not named:
         raise InputError(f"{path}, line {start + 1}: a quote in the header is never closed.")
-    rows, at = [], start + _height(header)
+    rows, starts, at = [], [], start + _height(header)
     for record in records:
         while at < len(lines) and not lines[at]:
             at += 1
@@ -238,10 +243,11 @@ def _read_separated(path: Path, copy: Path, known: dict[str, str], lines: list[s
                     f"{named[-1] + 1}; look for a missing or extra {separator!r}, or an unclosed quote."
                 )
             rows.append({columns[index]: cells[index] for index in named})
+            starts.append(at + 1)
         at += _height(record)
     if lost := next((number for number, line in enumerate(lines[at:], at + 1) if line.strip()), None):
         raise InputError(f"{path}, line {lost}: cannot be read; look for an unclosed quote.")
-    return Table(tuple(columns[index] for index in named), tuple(rows), separator)
+    return Table(tuple(columns[index] for index in named), tuple(rows), separator, starts)
 
 
 def _height(record: Iterable[str | None]) -> int:

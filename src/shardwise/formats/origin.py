@@ -1,0 +1,48 @@
+"""What plans and deployment files share: their keys' spelling, their model, and the paths in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import InputError
+from shardwise.models.catalogue import find_config
+
+Flags = tuple[tuple[str, tuple[str, ...]], ...]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Origin:
+    """Where a model came from, in the words of the file that described it."""
+
+    name: str
+    config: Mapping[str, Any] | None = None  # a Hugging Face config; without one, the flags are the model
+    script_flags: Flags = ()
+
+
+def model_entry(origin: Origin) -> dict[str, Any]:
+    return {"name": origin.name, **({"config": dict(origin.config)} if origin.config else {})}
+
+
+def read_origin(path: Path, model: object, script_flags: Flags = (), key: str = "model") -> Origin | None:
+    """`model` is what the file has under `key`: a name, a path, or what `model_entry` writes."""
+    if model is None:
+        return Origin(name=path.stem, script_flags=script_flags) if script_flags else None
+    if isinstance(model, str):
+        name, config = find_config(beside(path, model))
+        return Origin(name=name, config=config, script_flags=script_flags)
+    if not isinstance(model, dict) or not (isinstance(model.get("config"), dict) or script_flags):
+        raise InputError(f"{path}: {key} must be a name, or have a name and a config.")
+    stored = model["config"] if isinstance(model.get("config"), dict) else None
+    return Origin(name=str(model.get("name", path.stem)), config=stored, script_flags=script_flags)
+
+
+def keyed(content: Mapping[Any, Any]) -> dict[str, Any]:
+    """With keys in any letter case, or spelt as flags, under the settings' own names."""
+    return {str(key).strip().lower().replace("-", "_"): value for key, value in content.items()}
+
+
+def beside(path: Path, name: str) -> str:
+    """The path of `name` in the file's folder if it is there, or else `name`."""
+    candidate = path.parent.absolute() / name
+    return str(candidate) if len(name) < 256 and candidate.exists() else name

@@ -1,0 +1,252 @@
+"""Recorded requests: Azure's, Mooncake's and BurstGPT's traces, or any table of times and lengths."""
+
+import re
+from calendar import month_abbr, month_name
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from shardwise.errors import InputError
+from shardwise.formats.table import Table, read_table
+from shardwise.serving.arrivals import shared
+from shardwise.serving.settings import MAX_REQUESTS, MAX_TOKENS
+
+Value = TypeVar("Value")
+
+_MAX_SPAN_S = 1e9
+_UNITS = {
+    "s": ("seconds", 1.0),
+    "ms": ("milliseconds", 1e3),
+    "us": ("microseconds", 1e6),
+    "ns": ("nanoseconds", 1e9),
+}
+_TIMES = {  # each name's unit, where it has one
+    name + suffix: unit
+    for name in (
+        "time",
+        "timestamp",
+        "arrival",
+        "arrival_time",
+        "arrived_at",
+        "start_time",
+        "created_at",
+        "datetime",
+        "date",
+    )
+    for suffix, unit in [
+        ("", None),
+        *((form.format(unit), unit) for unit in _UNITS for form in ("_{}", " ({})")),
+    ]
+}
+_INPUTS = (
+    *("input_tokens", "ContextTokens", "input_length", "Request tokens", "prompt_tokens", "input_len"),
+    *("prompt_len", "prompt_length", "num_prefill_tokens", "num_input_tokens", "isl"),
+)
+_OUTPUTS = (
+    *("output_tokens", "GeneratedTokens", "output_length", "Response tokens", "completion_tokens"),
+    *("output_len", "num_decode_tokens", "num_output_tokens", "osl"),
+)
+_HASHES = "hash_ids"
+_MONTHS = {name.lower(): str(month) for names in (month_abbr, month_name) for month, name in enumerate(names)}
+_NUMBER = re.compile(r"[-+]?[\d\s.,'\u2019]+([eE][-+]?\d+)?")
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.]")
+_MOMENT = re.compile(
+    r"(?P<date>.+?)(?:(?:t|,?\s+)(?P<hour>\d\d?):(?P<minute>\d\d)(?P<second>:\d\d(?:[.,]\d+)?)?"
+    r"\s*(?P<half>[ap]m)?\s*(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?)?)?"
+)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Trace:
+    input_tokens: list[int]
+    output_tokens: list[int]
+    arrivals_s: list[float] | None  # ascending from 0
+    hashes: list[tuple[int, ...]] | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class _Column:
+    path: Path
+    table: Table
+    name: str
+
+    def read(self, rows: Iterable[int], parse: Callable[[str], Value], wanted: str) -> list[Value]:
+        """`parse` raises ValueError for a cell that is not `wanted`."""
+        values, cells = [], self.table.rows
+        for row in rows:
+            try:
+                values.append(parse(cells[row][self.name]))
+            except InputError as error:
+                raise InputError(f"{self.path}, {self.table.place(row)}: {self.name} {error}") from None
+            except (ValueError, OverflowError):
+                self.refuse(row, f"but should be {wanted}")
+        return values
+
+    def text(self, row: int) -> str:
+        return self.table.rows[row][self.name]
+
+    def refuse(self, row: int, reason: str) -> NoReturn:
+        shown = " ".join(self.text(row)[:60].split()) or "empty"
+        raise InputError(f"{self.path}, {self.table.place(row)}: {self.name} is {shown}, {reason}.")
+
+
+def read_trace(
+    path: Path, *, timed: bool = True, hash_tokens: int | None = None, most: int | None = None
+) -> Trace:
+    """The first `most` requests: by time if `timed`, else as listed. Hashes are read if given their size."""
+    table, notes = read_table(path, [*_TIMES, *_INPUTS, *_OUTPUTS, _HASHES]), list[str]()
+    inputs, outputs = (_tokens(_column(path, table, names)) for names in (_INPUTS, _OUTPUTS))
+    rows = [row for row, lengths in enumerate(zip(inputs, outputs, strict=True)) if all(lengths)]
+    if not rows:
+        raise InputError(f"{path}: no request has both input and output tokens.")
+    if skipped := len(inputs) - len(rows):
+        notes.append(
+            f"{skipped:,} of its rows have no input or no output tokens, and are skipped as failures."
+        )
+    arrivals_s = None
+    if timed:
+        column = _column(path, table, [*_TIMES], ", or give --request-rate or --concurrency")
+        times_s = _times_s(column, rows, notes)
+        if any(later < earlier for earlier, later in pairwise(times_s)):
+            notes.append("its rows are out of order, and are sorted by time.")
+            rows = [row for _, row in sorted(zip(times_s, rows, strict=True))]
+        arrivals_s = sorted(times_s)[:most]
+        if max(times_s) > _MAX_SPAN_S:
+            column.refuse(rows[-1], f"over 30 years after {table.place(rows[0])}; check both, and the unit")
+    if most and most > len(rows):
+        notes.append(f"it has only {len(rows):,} of the {most:,} requests asked for.")
+    if len(rows := rows[:most]) > MAX_REQUESTS:
+        raise InputError(f"{path}: past the limit of {MAX_REQUESTS:,} requests; give --num-requests.")
+    hashes = None
+    if hash_tokens and _HASHES in table.columns:
+        hashes = _hashes(_Column(path, table, _HASHES), rows, inputs, hash_tokens)
+    return Trace(
+        input_tokens=shared(inputs[row] for row in rows),
+        output_tokens=shared(outputs[row] for row in rows),
+        arrivals_s=arrivals_s,
+        hashes=hashes,
+        notes=tuple(f"{path.name}: {note}" for note in notes),
+    )
+
+
+def _column(path: Path, table: Table, names: Sequence[str], otherwise: str = "") -> _Column:
+    found = [name for name in table.columns if name in names]
+    if not found:
+        listed = ", ".join(table.columns[:12])[:200] or "none"
+        raise InputError(f"{path}: no column for {names[0]} (it has {listed}); name one so{otherwise}.")
+    if len(found) > 1:
+        raise InputError(f"{path}: both {found[0]} and {found[1]} could be {names[0]}; rename one of them.")
+    return _Column(path, table, found[0])
+
+
+def _tokens(column: _Column) -> list[int]:
+    @cache
+    def parse(text: str) -> int:
+        if not 0 <= (tokens := int(column.table.number(text))) <= MAX_TOKENS:
+            raise ValueError
+        return tokens
+
+    return column.read(range(len(column.table.rows)), parse, f"a whole number from 0 to {MAX_TOKENS:,}")
+
+
+def _hashes(column: _Column, rows: list[int], inputs: list[int], hash_tokens: int) -> list[tuple[int, ...]]:
+    def parse(text: str) -> tuple[int, ...]:
+        return tuple(map(number, re.findall(r"[^,;\s]+", text.removeprefix("[").removesuffix("]"))))
+
+    number = cache(int)
+    hashes = column.read(rows, parse, "a list of whole numbers")
+    for row, each in zip(rows, hashes, strict=True):
+        if (
+            each and abs(len(each) * hash_tokens - inputs[row]) >= hash_tokens
+        ):  # the last block may be partial
+            raise InputError(
+                f"{column.path}, {column.table.place(row)}: {len(each):,} hashes for {inputs[row]:,} input "
+                f"tokens do not fit blocks of {hash_tokens:,}; give the trace's block size as --hash-tokens."
+            )
+    return hashes
+
+
+def _times_s(column: _Column, rows: list[int], notes: list[str]) -> list[float]:
+    """Since the earliest. The first row says whether they are numbers or dates."""
+
+    def parse(text: str) -> float:
+        if not abs(time := float(text if text.isdigit() else column.table.number(text))) < 1e20:
+            raise ValueError
+        return time
+
+    if _DAY_AND_MONTH.match(first := column.text(rows[0])) or not _NUMBER.fullmatch(first):
+        return _dated_s(column, rows, notes)
+    times = column.read(rows, parse, "a number, like the first")
+    start = min(times)
+    _, per_s = _UNITS[_TIMES[column.name] or _unit(column, rows[0], start, notes)]
+    return [(time - start) / per_s for time in times]
+
+
+def _unit(column: _Column, row: int, start: float, notes: list[str]) -> str:
+    """Of numbers whose column's name gives none."""
+    columns, mend = set(column.table.columns), f"name the column {column.name}_s or {column.name}_ms"
+    mooncake = {"timestamp", "input_length", "output_length"} <= columns
+    epoch = next((unit for unit, (_, per_s) in _UNITS.items() if 1e9 <= start / per_s < 4e9), None)
+    if not epoch:
+        if mooncake and _HASHES in columns:
+            return "ms"
+        if {"timestamp", "Request tokens", "Response tokens"} <= columns:
+            return "s"
+        if start >= 1e10 or ("ContextTokens" in columns and 36_526 <= start < 73_051):  # a spreadsheet's days
+            column.refuse(row, f"which may be a date; write it as 2024-01-31 18:00:00, or {mend}")
+    unit = epoch or ("ms" if mooncake and column.table.separator is None else "s")
+    notes.append(f"{column.name} is taken to be in {_UNITS[unit][0]}; to say otherwise, {mend}.")
+    return unit
+
+
+def _dated_s(column: _Column, rows: list[int], notes: list[str]) -> list[float]:
+    @cache
+    def day_first() -> bool:
+        """As the first date that can be read only one way has it."""
+        for match in filter(None, (_DAY_AND_MONTH.match(column.text(row)) for row in rows)):
+            if max(int(match[1]), int(match[2])) > 12:
+                return int(match[1]) > 12
+        raise InputError(
+            f"is {column.text(rows[0])[:60]}, and no row says whether the day or the month comes first; "
+            "write dates as 2024-01-31."
+        )
+
+    wanted = "a number or a time such as 2024-01-31 18:00:00.5, written alike in every row"
+    moments = column.read(rows, lambda text: _moment(text, day_first), wanted)
+    for row, moment in zip(rows, moments, strict=True):
+        if bool(moment.tzinfo) != bool(moments[0].tzinfo):
+            column.refuse(row, "but only some rows have a time zone; give one in all or in none")
+    if len(moments) > 1 and not any(moment.second or moment.microsecond for moment in moments):
+        notes.append(
+            "its times have no seconds, so requests arrive in bursts; a spreadsheet may have cut them."
+        )
+    start = min(moments)
+    return [(moment - start).total_seconds() for moment in moments]
+
+
+def _moment(text: str, day_first: Callable[[], bool]) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    if len(text) > 60 or not (match := _MOMENT.fullmatch(text.lower())):
+        raise ValueError
+    first, second, third = re.findall(r"\d+|[a-z]{3,}", re.sub(r"^[a-z]+,", "", match["date"]))
+    if len(first) == 4 and first.isdigit():
+        year, month, day = first, second, third
+    elif first.isdigit() and (first == second or second.isalpha() or day_first()):
+        day, month, year = first, second, third
+    else:
+        month, day, year = first, second, third
+    hour = int(match["hour"] or 0)
+    if match["half"]:
+        hour = hour % 12 + 12 * (match["half"] == "pm")
+    zone = "Z" if match["zone"] in ("z", "utc", "gmt") else match["zone"] or ""
+    return datetime.fromisoformat(
+        f"{'20' * (len(year) == 2)}{year}-{_MONTHS.get(month, month):0>2}-{day:0>2} "
+        f"{hour:02}:{match['minute'] or '00'}{match['second'] or ''}{zone}"
+    )

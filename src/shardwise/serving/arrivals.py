@@ -1,0 +1,54 @@
+"""Arrival times and lengths drawn by chance. Equal lengths are one object, so long loads stay small."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from random import Random
+from typing import NamedTuple
+
+
+class Bin(NamedTuple):
+    """Lengths from `least` to `most`, both included, and all as likely."""
+
+    least: int
+    most: int
+    weight: float
+
+
+def stream(seed: int, purpose: str) -> Random:
+    """Each purpose has draws of its own, so that changing one leaves the others as they were."""
+    return Random(f"{seed} {purpose}")
+
+
+def even_arrivals_s(count: int, rate: float) -> list[float]:
+    return [index / rate for index in range(count)]
+
+
+def gamma_arrivals_s(count: int, rate: float, shape: float, rng: Random) -> list[float]:
+    """Shape 1 is Poisson. As in `vllm bench serve`, the gaps are scaled to give exactly the rate."""
+    gaps = (rng.expovariate(1) if shape == 1 else rng.gammavariate(shape, 1) for _ in range(count - 1))
+    times = list(accumulate(gaps, initial=0.0))
+    if not (total := times[-1]):
+        return even_arrivals_s(count, rate)
+    span_s = (count - 1) / rate
+    for index, time in enumerate(times):
+        times[index] = time / total * span_s
+    return times
+
+
+def uniform_lengths(count: int, mean: int, spread: float, rng: Random) -> list[int]:
+    """The range narrows on both sides where it would go below 1, which keeps the mean."""
+    reach = min(int(round(mean * spread, 6)), mean - 1)
+    if not reach:
+        return [mean] * count
+    least, width, draw = mean - reach, 2 * reach + 1, rng.random
+    return shared(least + int(draw() * width) for _ in range(count))
+
+
+def binned_lengths(count: int, bins: Sequence[Bin], rng: Random) -> list[int]:
+    chosen, draw = rng.choices(bins, [each.weight for each in bins], k=count), rng.random
+    return shared(least + int(draw() * (most - least + 1)) for least, most, _ in chosen)
+
+
+def shared(values: Iterable[int]) -> list[int]:
+    first = dict[int, int]().setdefault
+    return [first(value, value) for value in values]
