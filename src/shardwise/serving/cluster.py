@@ -87,6 +87,7 @@ class _Run:
                 for lane in range(pool.pp):
                     engines = [Scheduler(limits, paging) for _ in range(pool.attention_dp)]
                     self.groups.append(group := Group(engines, replica.cost, clock, copy, watch))
+                    group.number = len(self.groups)
                     places += [
                         ((rank, lane, copy), engine, group, replica) for rank, engine in enumerate(engines)
                     ]
@@ -144,21 +145,19 @@ class _Run:
 
     def _expect(self, group: Group, end_s: float) -> None:
         group.version += 1
-        heapq.heappush(self._events, (end_s, _STEPPED, next(self._order), group, group.version))
+        heapq.heappush(self._events, (end_s, _STEPPED, group.number, group, group.version))
 
     def _step(self, group: Group, now_s: float) -> None:
-        freed = 0
         for engine, done in group.finish(now_s):
             station = self._stations[engine]
-            station.balancer.loads[station.index] -= len(done)
+            station.balancer.leave(station.index, len(done))
             for request in done:
                 if request.tokens < request.input_tokens + request.output_tokens:
                     self._transfer(station, request, now_s)
                 else:
                     request.finish_s = now_s
-                    freed += 1
+                    self._room += 1
                     self._end(now_s)
-        self._room += freed
         while self._held and self._room > 0:
             self._arrive(self._held.popleft(), now_s)
         if (end_s := group.plan(now_s)) is None:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from shardwise.serving.request import Request
-from shardwise.serving.scheduler import Batch, Scheduler
+from shardwise.serving.scheduler import NEVER, Batch, Scheduler
 from shardwise.serving.step_cost import StepCost
 
 _GAIN_STEPS = 64
@@ -24,7 +24,7 @@ class Clock:
 
     def __init__(self, tokens_a_step: float) -> None:
         self._gain = round(tokens_a_step * _GAIN_STEPS)
-        self._plain = self._gain == _GAIN_STEPS
+        self.plain = self._gain == _GAIN_STEPS
         self._sums = list(accumulate(map(self.at, range(_GAIN_STEPS)), initial=0))
         self.rate = self._gain / _GAIN_STEPS
 
@@ -36,8 +36,6 @@ class Clock:
 
     def gained(self, step: int, steps: int) -> int:
         """The sum, over some steps, of how far the clock has moved since the first."""
-        if self._plain:
-            return steps * (steps - 1) // 2
         return self._total(step + steps) - self._total(step) - steps * self.at(step)
 
     def _total(self, steps: int) -> int:
@@ -71,6 +69,7 @@ class Group:
         self._tokens, self._watch = clock, watch
         self._step = self._clock = 0
         self.busy = False  # from when it is woken until it has nothing to do
+        self.number = 0  # of groups whose steps end at one instant, the lowest goes first
         self.version = 0  # of its entry in the event queue
         self._steps, self._decodes = 0, True
         self._start_s = self._first_s = self._slope_s = 0.0
@@ -82,16 +81,19 @@ class Group:
         clock, engines = self._clock, self.engines
         preempted = prefills = False
         for engine in engines:
-            if engine.waiting or engine.decoding or engine.prefilling:
+            if engine.waiting or engine.prefilling or engine.change <= clock:
                 preempted |= engine.schedule(clock, now_s)
-                prefills |= bool(engine.chunks)
-        self._start_s, self._decodes = now_s, not prefills or engines[0].limits.mixed_steps
+                if engine.chunks:
+                    prefills = True
+        self._start_s = now_s
         if prefills:
-            self._steps, self._slope_s = 1, 0.0
-            self._first_s = self.cost.step_s([engine.batch(clock, self._decodes) for engine in engines])
-            return now_s + self._first_s
+            self._steps, self._decodes = 1, engines[0].limits.mixed_steps
+            batches = []
+            for engine in engines:
+                batches.append(engine.batch(clock, self._decodes))
+            return now_s + self.cost.step_s(batches)
+        self._decodes = True
         if not self._plan_decoding():
-            self._steps = 0
             return self.plan(now_s) if preempted else None
         if preempted:  # the next step may admit again
             self._steps = 1
@@ -99,7 +101,7 @@ class Group:
 
     def _plan_decoding(self) -> bool:
         cost, clock = self.cost, self._clock
-        lines, decoders, change = [], 0, math.inf
+        lines, decoders, change = [], 0, NEVER
         for engine in self.engines:
             if count := len(engine.decoding):
                 context, window_context = engine.contexts(clock)
@@ -108,32 +110,35 @@ class Group:
                 )
                 lines.append((time_s, count * cost.context_s + engine.young * cost.window_context_s))
                 decoders += count
-                change = min(change, engine.next_change(clock))
+                if engine.change < change:
+                    change = engine.change
         if not lines:
             return False
-        time_s, slope_s = max(lines)
-        for other_s, other_slope_s in lines:  # the slowest engine sets the pace, until another overtakes it
-            if other_slope_s > slope_s:
-                change = min(change, clock + 1 + (time_s - other_s) // (other_slope_s - slope_s))
+        time_s, slope_s = lines[0]
+        if len(lines) > 1:  # the slowest engine sets the pace, until another overtakes it
+            time_s, slope_s = max(lines)
+            for other_s, other_slope_s in lines:
+                if other_slope_s > slope_s:
+                    change = min(change, clock + 1 + int((time_s - other_s) / (other_slope_s - slope_s)))
         self._first_s, self._slope_s = time_s + cost.shared_decode_s(decoders), slope_s
-        self._steps = self._tokens.step_reaching(int(change)) - self._step
+        self._steps = (change if self._tokens.plain else self._tokens.step_reaching(change)) - self._step
         return True
 
     def interrupt(self, now_s: float) -> float | None:
         """Cut the stretch at the end of the step that is running. Returns the new end, if it is sooner."""
         if self._steps <= 1:
             return None
-        passed_s, curve_s = now_s - self._start_s, self._slope_s * self._tokens.rate
-        root = math.sqrt(self._first_s**2 + 2 * curve_s * passed_s)
-        steps = max(1, math.ceil(2 * passed_s / (self._first_s + root)))
-        while steps > 1 and self._elapsed_s(steps - 1) >= passed_s:
+        start_s, first_s = self._start_s, self._first_s
+        root = math.sqrt(first_s * first_s + 2 * self._slope_s * self._tokens.rate * (now_s - start_s))
+        steps = math.ceil(2 * (now_s - start_s) / (first_s + root)) or 1
+        while steps > 1 and start_s + self._elapsed_s(steps - 1) >= now_s:
             steps -= 1
-        while (elapsed_s := self._elapsed_s(steps)) < passed_s:
+        while (end_s := start_s + self._elapsed_s(steps)) < now_s:
             steps += 1
         if steps >= self._steps:
             return None
         self._steps = steps
-        return self._start_s + elapsed_s
+        return end_s
 
     def finish(self, now_s: float) -> list[tuple[Scheduler, list[Request]]]:
         """Apply the stretch. Returns the requests that leave, by engine."""
@@ -141,28 +146,34 @@ class Group:
             return []
         if self._watch:
             self._watch(self._stretch(now_s))
-        self.busy_s += now_s - self._start_s
-        last_clock = self._clock
+        first_clock = last_clock = clock = self._clock
         if self._decodes:
-            self._step += self._steps
-            last_clock, self._clock = self._tokens.at(self._step - 1), self._tokens.at(self._step)
-        leaving = []
+            self._step = step = self._step + self._steps
+            tokens = self._tokens
+            last_clock, clock = (step - 1, step) if tokens.plain else (tokens.at(step - 1), tokens.at(step))
+        self._clock, self._steps = clock, 0
+        leaving, use, middle_clock = [], 0.0, (first_clock + last_clock) // 2
         for engine in self.engines:
-            if engine.decoding or engine.chunks:
-                blocks, done = engine.blocks, list[Request]()
-                use = blocks.about_used(last_clock) / blocks.paging.units
-                self.kv_seconds += use * (now_s - self._start_s)
-                if use > self.kv_peak:
-                    self.kv_peak = use
-                blocks.evict(last_clock)
-                engine.complete(self._clock, now_s, done)
+            blocks = engine.blocks
+            use += (share := blocks.share_used(middle_clock))
+            if engine.chunks or engine.change <= clock:  # only then can its use of memory fall
+                if last_clock > middle_clock:
+                    share = blocks.share_used(last_clock)
+                if share > self.kv_peak:
+                    self.kv_peak = share
+                if blocks.idle:
+                    blocks.evict(last_clock)
+                done: list[Request] = []
+                engine.complete(clock, now_s, done)
                 if done:
                     leaving.append((engine, done))
-        self._steps = 0
+        self.busy_s += (time_s := now_s - self._start_s)
+        self.kv_seconds += use * time_s
         return leaving
 
     def _elapsed_s(self, steps: int) -> float:
-        return steps * self._first_s + self._slope_s * self._tokens.gained(self._step, steps)
+        gained = steps * (steps - 1) // 2 if self._tokens.plain else self._tokens.gained(self._step, steps)
+        return steps * self._first_s + self._slope_s * gained
 
     def _stretch(self, now_s: float) -> Stretch:
         engines, clock = self.engines, self._clock
@@ -173,5 +184,5 @@ class Group:
             self._steps,
             [engine.batch(clock, self._decodes) for engine in engines],
             sum(len(engine.waiting) for engine in engines),
-            max(engine.blocks.about_used(clock) / engine.blocks.paging.units for engine in engines),
+            max(engine.blocks.share_used(clock) for engine in engines),
         )

@@ -26,6 +26,7 @@ class Request:
     tokens: int = 0  # known: the prompt and what has been generated; while decoding, less the engine's clock
     computed: int = 0  # of those, how many have their KV
     units: int = 0  # of KV memory that it holds, besides what grows as it decodes and what it shares
+    extra: int = 0  # tokens in its own blocks, less those that it knows: plus drafts, minus what it shares
     ticket: int = -1  # of its present spell of decoding
 
     @property

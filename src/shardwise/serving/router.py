@@ -1,5 +1,6 @@
 """Choosing the engine for a request."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 
 from shardwise.serving.blocks import Paging
@@ -15,40 +16,66 @@ class Balancer:
 
     def __init__(self, policy: Router, pagings: Sequence[Paging], holds_output: bool) -> None:
         self._policy, self._pagings, self._holds_output = policy, pagings, holds_output
-        self._kinds = list(dict.fromkeys(pagings))
         self.loads = [0] * len(pagings)
+        # For each kind of engine, load * engines + index in ascending order: the idlest comes first.
+        self._kinds: dict[Paging, list[int]] = {paging: [] for paging in pagings}
+        self._rankings = [self._kinds[paging] for paging in pagings]
+        for index, ranking in enumerate(self._rankings):
+            ranking.append(index)
+        self._fits_all = 0  # the most tokens of a request without hashes that every engine was seen to hold
         self._last = -1
         self._homes: dict[int, int] = {}  # the engine that each prefix block was last sent to
 
     def can_hold(self, request: Request) -> bool:
-        return any(self._fits(request, paging) for paging in self._kinds)
+        return bool(self._fitting(request))
 
     def choose(self, request: Request) -> int:
         """Among the engines that can hold the request; the first of equals."""
         loads = self.loads
-        if len(self._kinds) > 1:
-            loads = [
-                load if self._fits(request, paging) else 2**62
-                for load, paging in zip(loads, self._pagings, strict=True)
-            ]
+        if len(loads) == 1:
+            return 0
+        kinds = self._fitting(request)
         if self._policy == "round-robin":
             choice = (self._last + 1) % len(loads)
-            while loads[choice] == 2**62:
+            while self._pagings[choice] not in kinds:
                 choice = (choice + 1) % len(loads)
             self._last = choice
-        else:
-            choice = loads.index(min(loads))
+            return choice
+        choice = min(kinds.values())[0] % len(loads)
         if self._policy == "prefix-aware" and request.hashes:
             known = [self._homes[each] for each in request.hashes if each in self._homes]
             if (
                 len(known) > _WORTHWHILE_PREFIX * len(request.hashes)
+                and self._pagings[known[-1]] in kinds
                 and loads[known[-1]] <= 1.5 * loads[choice] + _SLACK
             ):
                 choice = known[-1]
             self._homes.update(dict.fromkeys(request.hashes, choice))
-        self.loads[choice] += 1
+        self._add(choice, 1)
         return choice
 
-    def _fits(self, request: Request, paging: Paging) -> bool:
-        tokens = request.input_tokens + self._holds_output * request.output_tokens
-        return paging.most_units(tokens, len(request.hashes)) <= paging.units
+    def leave(self, index: int, requests: int) -> None:
+        if len(self.loads) > 1 and self._policy != "round-robin":  # else no choice depends on the loads
+            self._add(index, -requests)
+
+    def _add(self, index: int, requests: int) -> None:
+        loads, ranking = self.loads, self._rankings[index]
+        del ranking[bisect_left(ranking, loads[index] * len(loads) + index)]
+        loads[index] += requests
+        insort(ranking, loads[index] * len(loads) + index)
+
+    def _fitting(self, request: Request) -> dict[Paging, list[int]]:
+        tokens, hashes = (
+            request.input_tokens + self._holds_output * request.output_tokens,
+            len(request.hashes),
+        )
+        if tokens <= self._fits_all and not hashes:
+            return self._kinds
+        kinds = {
+            paging: ranking
+            for paging, ranking in self._kinds.items()
+            if paging.most_units(tokens, hashes) <= paging.units
+        }
+        if len(kinds) == len(self._kinds) and not hashes:
+            self._fits_all = tokens
+        return kinds

@@ -21,6 +21,8 @@ from typing import NamedTuple
 from shardwise.serving.blocks import Blocks, Paging
 from shardwise.serving.request import Request
 
+NEVER = 2**62  # a clock
+
 
 class Limits(NamedTuple):
     budget: int
@@ -58,6 +60,7 @@ class Scheduler:
         self.chunks: list[tuple[Request, int]] = []  # the step's prefills, with their tokens
         self.tokens = 0  # the decoding requests' known tokens, less the clock
         self.young = 0  # how many of them are shorter than the sliding window
+        self.change = NEVER  # the clock at which one finishes, outgrows the window or finds no block
         self._young_tokens = 0
         self._window, self._width = paging.window, 1 + paging.lookahead
         self._tickets = 0
@@ -68,44 +71,45 @@ class Scheduler:
 
     def schedule(self, clock: int, now_s: float) -> bool:
         """Decide the next step. Returns whether it preempted."""
-        blocks, limits, preempted = self.blocks, self.limits, False
-        while not blocks.has_room(clock):
+        preempted, tickets = False, self._tickets
+        while self.change <= clock and not self.blocks.has_room(clock):
             self._preempt(clock)
             preempted = True
-        if not (self.waiting or self.prefilling):
-            return preempted
-        blocks.evict(clock)
-        budget = limits.budget - limits.mixed_steps * self._width * len(self.decoding)
+        budget = self.limits.budget - self.limits.mixed_steps * self._width * len(self.decoding)
         if self.prefilling:
             budget -= self._take(self.prefilling, budget)
-        while (
-            self.waiting
-            and budget > 0
-            and not preempted
-            and len(self.decoding) + len(self.chunks) < limits.max_seqs
-        ):
-            request = self.waiting[0]
-            if request.computed and limits.mixed_steps and budget < self._width:
+        if self.waiting and not preempted:
+            self._admit(clock, now_s, budget)
+        if preempted or tickets != self._tickets:
+            self._foresee(clock)
+        return preempted
+
+    def _admit(self, clock: int, now_s: float, budget: int) -> None:
+        waiting, (_, max_seqs, mixed_steps, prefill_only, hit_rate) = self.waiting, self.limits
+        if self.blocks.idle:
+            self.blocks.evict(clock)
+        while waiting and budget > 0 and len(self.decoding) + len(self.chunks) < max_seqs:
+            request = waiting[0]
+            if request.computed and mixed_steps and budget < self._width:
                 break
-            final_tokens = request.input_tokens + (0 if limits.prefill_only else request.output_tokens)
-            cached = blocks.admit(request, clock, final_tokens)
+            final_tokens = request.input_tokens + (0 if prefill_only else request.output_tokens)
+            cached = self.blocks.admit(request, clock, final_tokens)
             if cached is None:
                 break
-            self.waiting.popleft()
+            waiting.popleft()
             if not request.preemptions:
                 request.queue_s += now_s - request.ready_s
             if request.computed:
                 if math.isnan(request.first_token_s):
                     request.first_token_s = now_s
                 self._start_decoding(request, clock, request.tokens)
-                budget -= limits.mixed_steps * self._width
+                budget -= mixed_steps * self._width
                 continue
-            cached = cached or int(limits.prefix_hit_rate * request.input_tokens)
-            request.computed = min(cached, request.tokens - 1)
-            if math.isnan(request.start_s):
+            if cached or hit_rate:
+                request.computed = min(cached or int(hit_rate * request.input_tokens), request.tokens - 1)
+            if not request.preemptions:
                 request.start_s, request.cached_tokens = now_s, request.computed
             budget -= self._take(request, budget)
-        return preempted
 
     def batch(self, clock: int, decodes: bool) -> Batch:
         count = len(self.decoding) if decodes else 0
@@ -125,19 +129,10 @@ class Scheduler:
     def contexts(self, clock: int) -> tuple[int, int]:
         """Tokens that the decoding requests attend to, in a full layer and in one with the window."""
         count = len(self.decoding)
-        return self.tokens + count * clock, self._young_tokens + self.young * clock + (
-            count - self.young
-        ) * self._window
-
-    def next_change(self, clock: int) -> int:
-        """The clock at which a decoding request finishes, outgrows the window or finds no block."""
-        finishes, crossings = self._finishes, self._crossings
-        while finishes[0][1] not in self.decoding:
-            heapq.heappop(finishes)
-        change = finishes[0][0]
-        if crossings and crossings[0][0] < change:
-            change = crossings[0][0]
-        return change if self.blocks.has_room(change) else min(change, self.blocks.overflow_clock(clock))
+        windowed = (
+            self._window and self._young_tokens + self.young * clock + (count - self.young) * self._window
+        )
+        return self.tokens + count * clock, windowed
 
     def complete(self, clock: int, now_s: float, done: list[Request]) -> None:
         """End a step, or a stretch of them, at this clock. Requests that leave the engine join `done`."""
@@ -150,8 +145,11 @@ class Scheduler:
         while crossings and crossings[0][0] <= clock:
             if request := self.decoding.get(heapq.heappop(crossings)[1]):
                 self._outgrow(request)
-        if not self.chunks:
-            return
+        if self.chunks:
+            self._complete_chunks(clock, now_s, done)
+        self._foresee(clock)
+
+    def _complete_chunks(self, clock: int, now_s: float, done: list[Request]) -> None:
         self.prefilling = None
         for request, size in self.chunks:
             request.computed += size
@@ -168,8 +166,23 @@ class Scheduler:
                 request.first_token_s = now_s
         self.chunks = []
 
+    def _foresee(self, clock: int) -> None:
+        finishes, crossings = self._finishes, self._crossings
+        while finishes and finishes[0][1] not in self.decoding:
+            heapq.heappop(finishes)
+        if not finishes:
+            self.change = NEVER
+            crossings.clear()
+            return
+        change = finishes[0][0]
+        if crossings and crossings[0][0] < change:
+            change = crossings[0][0]
+        self.change = change if self.blocks.has_room(change) else self.blocks.overflow_clock(clock)
+
     def _take(self, request: Request, budget: int) -> int:
-        size = min(request.tokens - request.computed, budget)
+        size = request.tokens - request.computed
+        if size > budget:
+            size = budget
         self.chunks.append((request, size))
         return size
 
