@@ -89,7 +89,7 @@ def _layouts(pools: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     last = {key: value for key, value in pools[-1].items() if key != "role"}
     if len(pools) == 1:
         yield last
-    elif len(pools) == 2:
+    elif [pool["role"] for pool in pools] == ["prefill", "decode"]:
         known = DeploymentSettings.__annotations__
         prefill = {f"prefill_{key}": value for key, value in pools[0].items() if f"prefill_{key}" in known}
         yield last | {key: value for key, value in prefill.items() if key != "prefill_device"}

@@ -139,7 +139,9 @@ def _column(path: Path, table: Table, names: Sequence[str], otherwise: str = "")
     found = [name for name in table.columns if name in names]
     if not found:
         listed = ", ".join(table.columns[:12])[:200] or "none"
-        raise InputError(f"{path}: no column for {names[0]} (it has {listed}); name one so{otherwise}.")
+        raise InputError(
+            f"{path}: no column for {names[0]} (it has {listed}); give one that name{otherwise}."
+        )
     if len(found) > 1:
         raise InputError(f"{path}: both {found[0]} and {found[1]} could be {names[0]}; rename one of them.")
     return _Column(path, table, found[0])
@@ -157,9 +159,9 @@ def _tokens(column: _Column) -> list[int]:
 
 def _hashes(column: _Column, rows: list[int], inputs: list[int], hash_tokens: int) -> list[tuple[int, ...]]:
     def parse(text: str) -> tuple[int, ...]:
-        return tuple(map(number, re.findall(r"[^,;\s]+", text.removeprefix("[").removesuffix("]"))))
+        return tuple(map(number, re.findall(r"[^,;\s\"']+", text.removeprefix("[").removesuffix("]"))))
 
-    number = cache(int)
+    number = cache(lambda text: int(text.removesuffix(".0")))
     hashes = column.read(rows, parse, "a list of whole numbers")
     for row, each in zip(rows, hashes, strict=True):
         if (
