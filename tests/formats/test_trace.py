@@ -93,6 +93,12 @@ def test_spellings_of_time(replay, text, gap_s, note):
     assert [note in each for each in workload.notes] == [True] * bool(note)
 
 
+def test_lengths_with_thousands_commas(replay):
+    assert replay(HEADER + '0,"1,087",1\n1,"2,000",1\n').input_tokens == [1087, 2000]
+    with pytest.raises(InputError, match="line 2: isl 2,000 could be"):
+        replay("time;isl;osl\n0;2,000;1\n")
+
+
 def test_what_is_mended_is_noted(replay):
     workload = replay(HEADER + "9,1,1\n0,7,0\n4,2,2\n4,3,3\n", num_requests=5)
     assert (workload.arrivals_s, workload.input_tokens) == ([0, 0, 5], [2, 3, 1])

@@ -150,6 +150,11 @@ def _column(path: Path, table: Table, names: Sequence[str], otherwise: str = "")
 def _tokens(column: _Column) -> list[int]:
     @cache
     def parse(text: str) -> int:
+        # Tokens are whole, so 1,087 has one reading. 1,000 has two where a comma may be the decimal mark.
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) and (
+            column.table.separator == "," or text[-3:] != "000"
+        ):
+            text = text.replace(",", "")
         if not 0 <= (tokens := int(column.table.number(text))) <= MAX_TOKENS:
             raise ValueError
         return tokens
