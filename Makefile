@@ -21,9 +21,10 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.planner
+	$(BIN)/python -m benchmarks.simulator
 
 constants: $(VENV)/.base
-	$(BIN)/python -m shardwise.calibration.shipped $(MEASURED) src/shardwise/costs/shipped.json
+	$(BIN)/shardwise calibrate $(MEASURED) --from-priors --output src/shardwise/costs/shipped.json --held-out out/held-out
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

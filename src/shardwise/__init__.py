@@ -1,6 +1,7 @@
-"""Shardwise finds the fastest way to train a large model on a given cluster.
+"""Shardwise finds the fastest way to train or serve a large model on a given cluster.
 
-The public names are `InputError`, and those that `shardwise.train` and `shardwise.catalogues` export.
+The public names are `InputError`, and those that `shardwise.train`, `shardwise.serve`,
+`shardwise.calibrating` and `shardwise.catalogues` export.
 """
 
 from shardwise.errors import InputError

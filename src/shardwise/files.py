@@ -67,7 +67,7 @@ def check_version(content: dict[str, Any], path: Path, kind: str, newest: int) -
     if version is None:
         raise InputError(f"{path}: not a Shardwise {kind}, since it has no format_version.")
     if version not in range(1, newest + 1):
-        raise InputError(f"{path}: format_version is {version}, but this release reads up to {newest}.")
+        raise InputError(f"{path}: format_version is {version!r}, but this release reads up to {newest}.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from shardwise.errors import InputError, nearest
 Schema = TypeVar("Schema")
 
 _SUFFIXED = re.compile(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)\s*([kmbgt]?)")
-_THOUSANDS = re.compile(r"\d{1,2},\d{3}")
+_THOUSANDS = re.compile(r"\d{1,3},0\d\d")
 
 
 def _with_suffixes(units: Mapping[str, int]) -> BeforeValidator:

@@ -1,11 +1,12 @@
 import json
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
 from shardwise import InputError, train
-from shardwise.calibration.fit import Observation, fit
+from shardwise.calibration.fit import Fit, Observation, misses
 from shardwise.costs.constants import Calibration, Constants
 from shardwise.costs.kernels import Kernels
 from shardwise.formats.calibration import load_calibration, save_calibration, shipped_calibration
@@ -24,16 +25,29 @@ def observed(rng, factor=1.0):
     def miss(constants):
         return math.log(Kernels(DEVICE, constants).matmul_s(kernel, "bf16") / time_s)
 
-    return Observation(miss=miss, device=DEVICE, group=rng.choice("ab"), informs=NAMES)
+    return Observation(miss=miss, device=DEVICE, kind="matmul", group=rng.choice("ab"), informs=NAMES)
 
 
 def test_a_fit_recovers_known_constants_despite_wild_rows():
     rng = random.Random(0)
     seen = [observed(rng) for _ in range(600)] + [observed(rng, 20) for _ in range(10)]
-    constants = fit(Calibration(), seen, say=1000).calibration.constants(DEVICE, None)
+    fit = Fit(Calibration(), seen, say=1000, local=False)
+    fit.improve(10)
+    constants = fit.calibration.constants(DEVICE, None)
     for name in NAMES:
         assert getattr(constants, name) == pytest.approx(getattr(TRUTH, name), rel=0.04)
     assert constants.link_efficiency == Constants().link_efficiency
+
+
+def test_a_fold_that_is_left_out_leaves_no_trace():
+    rng = random.Random(1)
+    usual = [replace(observed(rng), group="usual") for _ in range(100)]
+    slow = [replace(observed(rng, 1.5), group="slow") for _ in range(300)]
+    whole, alone = (Fit(Calibration(), seen, say=1000, local=False) for seen in (usual + slow, usual))
+    for fit in (whole, alone):
+        fit.improve(10)
+    assert abs(misses(whole.calibration, slow)).mean() < 0.05
+    assert misses(whole.without("slow"), slow) == pytest.approx(misses(alone.calibration, slow), abs=0.02)
 
 
 def test_a_saved_calibration_reads_back(tmp_path):

@@ -1,12 +1,9 @@
 import csv
-import json
-import shlex
 import subprocess
 import sys
 
 import pytest
 
-from shardwise.cli import main
 from tests.support import SHARED, needs_shared, write_config
 
 JOB = "--device h100-sxm --devices 16 --seq-len 4k --global-batch 32"
@@ -17,20 +14,6 @@ GPT="--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 40
      --vocab-size 32000 --micro-batch-size 1 --global-batch-size 64 --bf16 --use-flash-attn --lr 3e-4"
 torchrun --nnodes 2 --nproc_per_node 8 pretrain_gpt.py $GPT --tensor-model-parallel-size $TP | tee log
 """
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(command, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(command))
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return err if status == 2 else json.loads(out) if "--json" in command else out
-
-    return run
 
 
 def figures(estimate):
@@ -84,9 +67,7 @@ def test_a_plan_needs_none_of_the_files_it_came_from(run, tmp_path):
     "option", ["--pp 1", "--pp 2", "--vpp 1", "--tp 1", "--devices 32", "--recompute none", "--schedule 1f1b"]
 )
 def test_an_option_wins_over_a_plan_and_what_hung_on_it(run, option):
-    run(
-        f"train estimate qwen3-8b {JOB} --tp 2 --tp-overlap --pp 4 --vpp=2 --recompute-layers 2 --save out"
-    )
+    run(f"train estimate qwen3-8b {JOB} --tp 2 --tp-overlap --pp 4 --vpp=2 --recompute-layers 2 --save out")
     name, value = option[2:].split()
     assert str(run(f"train estimate --from out/plan.yaml {option} --json")["layout"][name]) == value
 
@@ -108,6 +89,8 @@ def test_a_scripts_own_layout_is_the_baseline(run, tmp_path):
     assert plan["speedup"] == plan["baseline"]["step_time_s"] / plan["plans"][0]["step_time_s"] > 1.2
     assert "--lr 3e-4" in (tmp_path / "out/megatron.args").read_text().splitlines()
     assert figures(run("train estimate --from out/plan.yaml --json")) == figures(plan["plans"][0])
+    both = run("train plan --from pretrain.sh --device h100-sxm,b200 --json")
+    assert both["baseline"]["device"] == both["plans"][0]["device"] == "b200"
     assert "times as fast as your own layout" in run("train plan --from pretrain.sh --device h100-sxm")
 
 
@@ -124,6 +107,13 @@ def test_clusters_are_compared_in_days_and_cost(run):
     best = plan["clusters"][3]["best"]
     hours = 1e12 / (32 * 4096) * best["step_time_s"] / 3600
     assert (best["days"], best["cost"]) == pytest.approx((hours / 24, hours * 32 * 5))
+
+
+def test_a_cluster_that_no_layout_divides_gets_the_part_that_works(run):
+    job = "train plan llama-3.1-8b --device h100-sxm --devices 1000 --seq-len 8k --global-batch 1024"
+    (cluster,) = run(f"{job} --json", status=1)["clusters"]
+    assert "1000 devices" in cluster["reason"]
+    assert run(f"{job.replace('1000', str(cluster['usable_devices']))} --top 1 --json")["plans"]
 
 
 def test_not_fitting_is_an_answer_for_estimate_and_none_for_plan(run):
@@ -145,6 +135,8 @@ def test_not_fitting_is_an_answer_for_estimate_and_none_for_plan(run):
         ("llama-3.1-8b --micro-batch 5", ["micro_batch 5", "32"]),
         ("llama-3.1-8b --device h100-smx", ["h100-smx", "h100-sxm"]),
         ("llama-3.1-8b --framework fsdp --pp 2", ["fsdp", "pp"]),
+        ("llama-3.1-8b --pp 4 --stage-layers 9x4", ["36", "32 layers"]),
+        ("llama-3.1-8b --pp 2 --vpp 100", ["vpp 100"]),
         ("lama-3.1-8b", ["llama-3.1-8b"]),
         ("broken.json", ["broken.json", "line 1"]),
         ("--from absent.sh", ["absent.sh"]),

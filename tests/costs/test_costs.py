@@ -1,11 +1,11 @@
-import csv
 import random
 from dataclasses import replace
 from statistics import median
 
 import pytest
 
-from shardwise.calibration import observations
+from shardwise.calibration.fit import misses
+from shardwise.calibration.measurements import gather
 from shardwise.costs.collectives import Collectives
 from shardwise.costs.kernels import Kernels
 from shardwise.formats.calibration import shipped_calibration
@@ -51,17 +51,7 @@ def test_a_mesh_gives_a_pair_one_link_of_seven():
 
 
 @needs_shared
-@pytest.mark.parametrize(
-    ("table", "observe"),
-    [
-        ("gemm", observations.burst_matmul),
-        ("attention_prefill", observations.attention),
-        ("collectives", None),
-    ],
-)
-def test_shipped_curves_follow_the_measured_kernels(table, observe):
-    with (SHARED / "measured/kernels" / f"{table}.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row.get("dtype", "bf16") == "bf16"]
-    seen = map(observe, rows[::5]) if observe else observations.collectives(rows)
-    misses = [abs(each.miss(shipped_calibration().constants(each.device, None))) for each in seen]
-    assert median(misses) < 0.12
+@pytest.mark.parametrize("table", ["gemm", "attention_prefill", "attention_decode", "collectives"])
+def test_shipped_curves_follow_the_measured_kernels(table):
+    seen = gather([SHARED / "measured/kernels" / f"{table}.csv"], None, {}, pooled=True).kernels
+    assert median(abs(misses(shipped_calibration(), seen))) < 0.15

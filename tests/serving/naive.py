@@ -225,6 +225,11 @@ class Side:
 class Naive:
     def __init__(self, deployment, replicas, workload):
         self.deployment, self.workload, self.constants = deployment, workload, replicas[0].constants
+        self.intake_free_s = (
+            self.constants.opening_s if 1 < (workload.concurrency or 0) < len(workload) else 0
+        )
+        served = workload.concurrency or workload.request_rate
+        self.hosts = sum(pool.replicas * pool.attention_dp for pool in deployment.pools) if served else 0
         self.seen, self.lanes = Counter(), []
         self.entry = self.side(replicas, decode=False)
         self.decode = self.side(replicas, decode=True)
@@ -259,7 +264,11 @@ class Naive:
         if self.unsent:
             job = self.unsent.pop(0)
             job.arrival_s = now_s
-            job.ready_s = now_s + self.constants.request_s + self.constants.tokenize_s * job.prompt
+            intake_s = self.constants.intake_s + self.constants.tokenize_s * job.prompt
+            turn_s = max(now_s, self.intake_free_s)
+            self.intake_free_s = turn_s + (intake_s / self.hosts if self.hosts else 0)
+            job.ready_s = turn_s + intake_s + self.constants.request_s
+            job.queue_s = turn_s - now_s
             self.events.append((job.ready_s, ARRIVES, 0, self.arrive, job))
 
     def arrive(self, now_s, job):

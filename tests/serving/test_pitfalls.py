@@ -138,3 +138,5 @@ def test_a_figure_has_a_range_and_an_unmeasured_device_a_note():
     for result in (measured, unmeasured):
         assert 0 < result.tpot_low_ms < result.tpot_ms.mean < result.tpot_high_ms
     assert any("ascend-910b" in note and "measured" in note for note in unmeasured.notes)
+    assert not any("measured" in note for note in measured.notes)
+    assert measured.tpot_high_ms / measured.tpot_ms.mean < unmeasured.tpot_high_ms / unmeasured.tpot_ms.mean

@@ -82,7 +82,7 @@ def test_balancing_counts_the_loss_and_writes_the_layout_string(tmp_path):
     even = train.estimate("llama-3.1-70b", **job)
     best = train.plan("llama-3.1-70b", **job, save=tmp_path).plans[0]
     assert best.step_time_s < even.step_time_s
-    assert best.stages[-1].layers < even.stages[-1].layers
+    assert best.layout.stage_layers[-1] < even.layout.stage_layers[-1]
     assert "--pipeline-model-parallel-layout" in (tmp_path / "megatron.args").read_text()
 
 

@@ -8,7 +8,7 @@ import pytest
 from shardwise.hardware.catalogue import load_device
 from shardwise.training import bounds, rules
 from shardwise.training.estimate import price
-from shardwise.training.memory import GIB
+from shardwise.training.memory import GIB, allocator_for
 from shardwise.training.resolve import resolve_layout
 from shardwise.training.search import Search, shape
 from shardwise.training.space import Space
@@ -59,7 +59,10 @@ def brute_force(job):
             if any(rules.recompute_faults(job, whole)) or (count or 0) >= layout.vpp * max(split):
                 continue
             step, memory = price(job, whole, constants)
-            if max(stage.needed for stage in memory) <= job.cluster.device.hbm_gib * GIB:
+            if (
+                max(map(allocator_for(job, whole, constants).needed_bytes, memory))
+                <= job.cluster.device.hbm_gib * GIB
+            ):
                 yield step.time_s(), whole
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -18,107 +18,195 @@ Unknown = tuple[str, str]  # a constant, and the scope of its factor; "" is its 
 _TYPICAL_MISS = 0.04  # misses well past this count in proportion to their size, not its square
 _PROBE = 0.02
 _SCOPE_DOUBT = {"": 1.0, "class": 0.7, "device": 0.4, "stack": 0.7}  # of the constant's own
+_LOCAL_DOUBT = {"": 0.3, "class": 0.2, "device": 1.0, "stack": 0.5}  # where a fitted calibration is refined
+_SOLVER_ROUNDS = 40
+_CORRECTIONS = 2
+_PINNED = 0.8  # a constant is pinned down when its doubt has shrunk below this share
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Observation:
-    """One measurement. `miss` is the logarithm of predicted over measured."""
+    """One measurement. `miss` is the logarithm of predicted over measured time or memory."""
 
     miss: Callable[[Constants], float]
     device: Device
     stack: str | None = None
-    group: str  # measurements that share their errors, such as one source's; each group has an equal say
+    kind: str  # what was measured
+    group: str  # measurements of a kind that share their errors, such as one source's; each has an equal say
+    fold: str = ""  # those that are left out together; the group if empty
     informs: tuple[str, ...]  # the constants that it may move
+    weight: float = 1.0
 
 
-@dataclass(frozen=True, slots=True)
 class Fit:
-    calibration: Calibration
-    misses: Vector
-    held_out_misses: Vector  # each with its own group left out of the fit
+    """Robust Gauss-Newton on the constants' logarithms. A group weighs as `say` independent measurements.
 
+    Probing the real model is slow. So between probes a prediction is taken to be a sum of parts, each in
+    proportion to one constant or to its inverse; the real model then corrects where that leads.
+    """
 
-def fit(start: Calibration, observations: Sequence[Observation], *, say: float, rounds: int = 12) -> Fit:
-    """Robust Gauss-Newton on the constants' logarithms. A group weighs as `say` independent measurements."""
-    columns: dict[Unknown, int] = {}
-    for observation in observations:
-        for name in observation.informs:
-            for scope in _scopes_of(observation, name):
-                columns.setdefault((name, scope), len(columns))
-    groups = np.array([observation.group for observation in observations])
-    sizes = Counter(groups)
-    weights: Vector = np.minimum(1.0, say / np.array([sizes[group] for group in groups]))
-    doubts = np.array(
-        [FIELDS[name].metadata["doubt"] * _SCOPE_DOUBT[scope.split("/")[0]] for name, scope in columns]
-    )
+    def __init__(
+        self, start: Calibration, observations: Sequence[Observation], say: float, local: bool
+    ) -> None:
+        """A `local` fit refines a calibration for one cluster, so it moves its devices most."""
+        self._start, self.observations = start, observations
+        self._names = list(dict.fromkeys(name for each in observations for name in each.informs))
+        self._columns: dict[Unknown, int] = {}
+        # For each observation and constant, the columns of its factors; -1 is a spare that stays at 0.
+        self._chains = np.full((len(observations), len(self._names), 3), -1)
+        for row, each in enumerate(observations):
+            for name in each.informs:
+                chain = [
+                    self._columns.setdefault((name, scope), len(self._columns))
+                    for scope in _scopes_of(each, name)
+                ]
+                self._chains[row, self._names.index(name), : len(chain)] = chain
+        sizes = Counter((each.kind, each.group) for each in observations)
+        self._weights: Vector = np.array(
+            [each.weight * min(1, say / sizes[each.kind, each.group]) for each in observations]
+        )
+        shares = _LOCAL_DOUBT if local else _SCOPE_DOUBT
+        self._doubts: Vector = np.array(
+            [FIELDS[name].metadata["doubt"] * shares[scope.split("/")[0]] for name, scope in self._columns]
+        )
+        self._offsets = self._probed_at = np.zeros(len(self._columns))
+        self._shares = np.zeros(
+            self._chains.shape[:2]
+        )  # of a prediction that each constant makes, with its sign
+        self._room = np.full(self._chains.shape[:2], np.inf)  # to its physical limit
+        self.misses = misses(start, observations)
 
-    def loss(offsets: Vector, misses: Vector) -> float:
-        robust = np.sqrt(1 + (misses / _TYPICAL_MISS) ** 2) - 1
-        return float(weights @ robust + np.sum((offsets / doubts) ** 2) / 2)
+    @property
+    def calibration(self) -> Calibration:
+        return self._moved(self._offsets)
 
-    def solve(offsets: Vector, misses: Vector, slopes: Vector, weights: Vector) -> Vector:
-        """The best offsets if the misses were linear in them."""
-        moved = offsets
-        for _ in range(20):
-            linear = misses + slopes @ (moved - offsets)
-            pulls = weights / _TYPICAL_MISS**2 / np.sqrt(1 + (linear / _TYPICAL_MISS) ** 2)
-            normal = slopes.T @ (slopes * pulls[:, None]) + np.diag(doubts**-2)
-            moved = np.linalg.solve(normal, slopes.T @ (pulls * (slopes @ offsets - misses)))
-        return moved
+    def observe(self, observations: Sequence[Observation]) -> None:
+        """Go on with the same measurements, modelled afresh around the present constants."""
+        self.observations, self.misses = observations, misses(self.calibration, observations)
 
-    offsets, misses = np.zeros(len(columns)), _misses(start, observations)
-    for _ in range(rounds):
-        slopes = _slopes(_moved(start, columns, offsets), observations, columns, misses)
-        step, before = solve(offsets, misses, slopes, weights) - offsets, loss(offsets, misses)
-        for share in (1, 0.5, 0.2):
-            tried = offsets + share * step
-            tried_misses = _misses(_moved(start, columns, tried), observations)
-            if loss(tried, tried_misses) < before:
-                offsets, misses = tried, tried_misses
+    def improve(self, rounds: int) -> None:
+        for _ in range(rounds):
+            self._probe()
+            before = self._loss(self._offsets, self.misses, self._weights)
+            tried = self._step(self._offsets, self.misses, self._weights)
+            if (after := self._loss(*tried, self._weights)) < before:
+                self._offsets, self.misses = tried
+            if after > 0.995 * before:
+                return
+
+    def without(self, fold: str) -> Calibration:
+        """The fit with one fold left out. It starts afresh, and keeps only the whole fit's probes."""
+        weights = self._weights * np.array([(each.fold or each.group) != fold for each in self.observations])
+        offsets = self._solve(
+            np.zeros_like(self._offsets), self.misses - self._sum(self._offsets)[0], weights
+        )
+        present = misses(self._moved(offsets), self.observations)
+        for _ in range(_CORRECTIONS):
+            tried = self._step(offsets, present, weights)
+            if self._loss(*tried, weights) >= self._loss(offsets, present, weights):
                 break
-        if loss(offsets, misses) > 0.998 * before:
-            break
+            offsets, present = tried
+        return self._moved(offsets)
 
-    held_out = np.empty_like(misses)
-    for group in sizes:
-        inside = groups == group
-        without = _moved(start, columns, solve(offsets, misses, slopes, weights * ~inside))
-        held_out[inside] = _misses(without, [each for each in observations if each.group == group])
-    return Fit(_moved(start, columns, offsets), misses, held_out)
+    def unpinned(self) -> list[str]:
+        """The constants that these measurements touch, but leave nearly as doubtful as they were."""
+        slopes = self._sum(self._offsets)[1]
+        covariance = np.linalg.inv(self._normal(slopes, self._pulls(self.misses, self._weights)))
+        unpinned = []
+        for index, name in enumerate(self._names):
+            chains = [
+                chain[chain >= 0] for chain in np.unique(self._chains[:, index], axis=0) if chain[0] >= 0
+            ]
+            if all(
+                covariance[np.ix_(each, each)].sum() > _PINNED**2 * np.sum(self._doubts[each] ** 2)
+                for each in chains
+            ):
+                unpinned.append(name)
+        return unpinned
+
+    def _step(self, offsets: Vector, present: Vector, weights: Vector) -> tuple[Vector, Vector]:
+        """Towards the best offsets of the sum of parts, as far as that really helps; with their real misses."""
+        best = self._solve(offsets, present - self._sum(offsets)[0], weights)
+        for share in (1, 0.5, 0.2):
+            tried = offsets + share * (best - offsets)
+            tried_misses = misses(self._moved(tried), self.observations)
+            if self._loss(tried, tried_misses, weights) < self._loss(offsets, present, weights):
+                break
+        return tried, tried_misses
+
+    def _solve(self, offsets: Vector, base: Vector, weights: Vector) -> Vector:
+        """The best offsets if each miss were its `base` plus what `_sum` says."""
+        change, slopes = self._sum(offsets)
+        for _ in range(_SOLVER_ROUNDS):
+            pulls, loss = self._pulls(base + change, weights), self._loss(offsets, base + change, weights)
+            gradient = slopes.T @ (pulls * (base + change)) + offsets / self._doubts**2
+            step = np.linalg.solve(self._normal(slopes, pulls), gradient)
+            for share in (1, 0.5, 0.2, 0.05):
+                change, slopes = self._sum(tried := offsets - share * step)
+                if (after := self._loss(tried, base + change, weights)) < loss:
+                    offsets = tried
+                    break
+            if after > (1 - 1e-5) * loss:
+                break
+        return offsets
+
+    def _sum(self, offsets: Vector) -> tuple[Vector, Vector]:
+        """How far each miss has moved since the probe, as a sum of parts; and its slope for each offset."""
+        moves = np.append(offsets - self._probed_at, 0)[self._chains].sum(axis=2)
+        signs = np.sign(self._shares)
+        parts = np.abs(self._shares) * np.exp(
+            signs * (np.minimum(moves, self._room) - np.minimum(0, self._room))
+        )
+        total = np.maximum(0.05, 1 + (parts - np.abs(self._shares)).sum(axis=1))
+        slopes = np.zeros((len(total), len(offsets) + 1))
+        each = signs * parts * (moves <= self._room) / total[:, None]
+        slopes[np.arange(len(total))[:, None, None], self._chains] = each[:, :, None]
+        return np.log(total), slopes[:, :-1]
+
+    def _pulls(self, present: Vector, weights: Vector) -> Vector:
+        return weights / _TYPICAL_MISS**2 / np.sqrt(1 + (present / _TYPICAL_MISS) ** 2)
+
+    def _normal(self, slopes: Vector, pulls: Vector) -> Vector:
+        return slopes.T @ (slopes * pulls[:, None]) + np.diag(self._doubts**-2)
+
+    def _loss(self, offsets: Vector, present: Vector, weights: Vector) -> float:
+        robust = np.sqrt(1 + (present / _TYPICAL_MISS) ** 2) - 1
+        return float(weights @ robust + np.sum((offsets / self._doubts) ** 2) / 2)
+
+    def _moved(self, offsets: Vector) -> Calibration:
+        common = {name: self._start.common.get(name, getattr(Constants(), name)) for name in FIELDS}
+        factors = defaultdict(dict, {scope: dict(values) for scope, values in self._start.factors.items()})
+        for (name, scope), offset in zip(self._columns, offsets, strict=True):
+            values = factors[scope] if scope else common
+            values[name] = values.get(name, 1.0) * math.exp(offset)
+        return replace(self._start, common=common, factors=dict(factors))
+
+    def _probe(self) -> None:
+        """A factor of any scope moves an observation alike, so each constant is probed only once."""
+        unbounded, self._probed_at = cache(self.calibration.unbounded), self._offsets
+
+        @cache
+        def probed(device: Device, stack: str | None, name: str) -> Constants:
+            values = unbounded(device, stack)
+            return bounded(
+                {**values, name: min(values[name], FIELDS[name].metadata["at_most"]) * math.exp(-_PROBE)}
+            )
+
+        for row, each in enumerate(self.observations):
+            for name in each.informs:
+                index = self._names.index(name)
+                self._shares[row, index] = (
+                    self.misses[row] - each.miss(probed(each.device, each.stack, name))
+                ) / _PROBE
+                self._room[row, index] = math.log(
+                    FIELDS[name].metadata["at_most"] / unbounded(each.device, each.stack)[name]
+                )
 
 
-def _scopes_of(observation: Observation, name: str) -> tuple[str, ...]:
-    return ("", *scopes(observation.device, observation.stack)[FIELDS[name].metadata["owner"]])
-
-
-def _moved(start: Calibration, columns: dict[Unknown, int], offsets: Vector) -> Calibration:
-    common = {name: start.common.get(name, getattr(Constants(), name)) for name in FIELDS}
-    factors = defaultdict(dict, {scope: dict(values) for scope, values in start.factors.items()})
-    for (name, scope), offset in zip(columns, offsets, strict=True):
-        values = factors[scope] if scope else common
-        values[name] = values.get(name, 1.0) * math.exp(offset)
-    return Calibration(common, dict(factors))
-
-
-def _misses(calibration: Calibration, observations: Sequence[Observation]) -> Vector:
+def misses(calibration: Calibration, observations: Sequence[Observation]) -> Vector:
     constants = cache(calibration.constants)
     return np.array([each.miss(constants(each.device, each.stack)) for each in observations])
 
 
-def _slopes(
-    calibration: Calibration, observations: Sequence[Observation], columns: dict[Unknown, int], misses: Vector
-) -> Vector:
-    """A factor of any scope moves an observation alike, so each constant is probed only once."""
-
-    @cache
-    def probed(device: Device, stack: str | None, name: str) -> Constants:
-        values = calibration.unbounded(device, stack)
-        return bounded({**values, name: values[name] * math.exp(-_PROBE)})
-
-    slopes = np.zeros((len(observations), len(columns)))
-    for row, each in enumerate(observations):
-        for name in each.informs:
-            slope = (misses[row] - each.miss(probed(each.device, each.stack, name))) / _PROBE
-            for scope in _scopes_of(each, name):
-                slopes[row, columns[name, scope]] = slope
-    return slopes
+def _scopes_of(observation: Observation, name: str) -> tuple[str, ...]:
+    return ("", *scopes(observation.device, observation.stack)[FIELDS[name].metadata["owner"]])

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from shardwise import catalogues
-from shardwise.cli import train
+from shardwise.cli import serve, train
+from shardwise.cli.calibrate import calibrate
 from shardwise.cli.options import Json, spell_switches
 from shardwise.cli.output import emit
 from shardwise.errors import InputError
 from shardwise.report.tables import devices_report, models_report
+from shardwise.serving.settings import ServeSettings
 from shardwise.training.settings import Settings
 
 app = typer.Typer(
@@ -25,6 +27,8 @@ app = typer.Typer(
 )
 listing = typer.Typer(help="The built-in catalogues.", no_args_is_help=True)
 app.add_typer(train.app, name="train")
+app.add_typer(serve.app, name="serve")
+app.command()(calibrate)
 app.add_typer(listing, name="list")
 
 
@@ -40,7 +44,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find the fastest way to train a large model on a given cluster."""
+    """Find the fastest way to train or serve a large model on a given cluster."""
 
 
 @listing.command()
@@ -61,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(100_000)  # a search keeps many small objects alive, and none in a cycle
     try:
         app(
-            spell_switches(sys.argv[1:] if arguments is None else arguments, [Settings]),
+            spell_switches(sys.argv[1:] if arguments is None else arguments, [Settings, ServeSettings]),
             prog_name="shardwise",
         )
     except InputError as error:

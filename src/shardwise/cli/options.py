@@ -25,6 +25,11 @@ CalibrationFile = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 Html = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write the report as a page.")]
 
+Runs = Annotated[Path, typer.Argument(metavar="RUNS.csv", help="One run a row, with settings as columns.")]
+Models = Annotated[Path | None, typer.Option(metavar="DIR", help="Configs that the model column names.")]
+Output = Annotated[Path | None, typer.Option(metavar="OUT.csv", help="The table with predictions added.")]
+
+_FILE_ONLY = ("pools",)
 _SHORT_FLAGS = {"price_per_device_hour": ("--price",)}
 
 
@@ -42,7 +47,9 @@ def with_settings(schema: type, repeatable: Sequence[str] = ()) -> Callable[[Com
 
 def _parameters(schema: type, repeatable: Sequence[str]) -> Iterator[inspect.Parameter]:
     plain, hints = get_type_hints(schema), get_type_hints(schema, include_extras=True)
-    for name in sorted(hints, key=lambda name: name not in ("device", "devices")):
+    for name in sorted(
+        (name for name in hints if name not in _FILE_ONLY), key=lambda name: name not in ("device", "devices")
+    ):
         text, spelt = hints[name].__metadata__[-1].description, flag(name)
         kind: Any = list[str] if name in repeatable else str
         if plain[name] is bool:
@@ -53,7 +60,7 @@ def _parameters(schema: type, repeatable: Sequence[str]) -> Iterator[inspect.Par
         else:
             choices = _choices(plain[name])
             text = f"{', '.join(choices)}. {text}" if choices else text
-            metavar = "NAME" if choices or name == "device" else "N"
+            metavar = "NAME" if choices or plain[name] is str or name == "device" else "N"
             option = typer.Option(None, spelt, *_SHORT_FLAGS.get(name, ()), metavar=metavar, help=text)
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None)
 

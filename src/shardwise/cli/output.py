@@ -1,7 +1,9 @@
-"""Printing a result as a report or as JSON."""
+"""Printing a result as a report or as JSON, and progress towards it."""
 
 import json
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,40 @@ from shardwise.report import parts
 
 
 def emit(
-    report: Callable[[], parts.Report], content: Callable[[], Any] | None, html: Path | None = None
+    report: Callable[[], parts.Report],
+    content: Callable[[], Any] | None,
+    html: Path | None = None,
+    text: str = "",
 ) -> None:
-    """JSON if there is `content`, and else the report; and the page, if one is asked for."""
+    """JSON if there is `content`, and else the `text` or the report; and the page, if one is asked for."""
     if html:
         parts.save_html(report(), html)
     if content:
         print(json.dumps(content(), indent=2))
+    elif text:
+        print(text.rstrip("\n"))
     else:
         parts.show(report())
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A bar on standard error, if that is a terminal. It appears at the first report, and goes when done."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bar = Progress(console=Console(stderr=True), transient=True)
+    task = bar.add_task(title)
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from shardwise import train
-from shardwise.cli.options import CalibrationFile, Html, Json, Model, with_settings
+from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs, with_settings
 from shardwise.cli.output import emit
-from shardwise.report.tables import comparison_report
+from shardwise.report.tables import training_comparison_report
 from shardwise.report.training import estimate_report, plan_report
 from shardwise.training.settings import PlanSettings, Settings
 
@@ -68,15 +68,9 @@ def plan(
 
 @app.command()
 def compare(
-    runs: Annotated[
-        Path, typer.Argument(metavar="RUNS.csv", help="One run a row, with settings as columns.")
-    ],
-    models: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Configs that the model column names.")
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="OUT.csv", help="The table with predictions added.")
-    ] = None,
+    runs: Runs,
+    models: Models = None,
+    output: Output = None,
     calibration: CalibrationFile = None,
     json: Json = False,
     html: Html = None,
@@ -87,4 +81,4 @@ def compare(
     shardwise train compare runs.csv --models configs/ --output predicted.csv
     """
     result = train.compare(runs, models=models, output=output, calibration=calibration)
-    emit(lambda: comparison_report(result), result.to_dict if json else None, html)
+    emit(lambda: training_comparison_report(result), result.to_dict if json else None, html)

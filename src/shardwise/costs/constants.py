@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from shardwise.costs.evidence import Evidence
 from shardwise.hardware.device import Device
 
 NEWEST_YEAR = 2026  # software of this year has no age
@@ -13,7 +14,7 @@ Owner = Literal["device", "stack", "common"]
 
 
 def _constant(prior: float, owner: Owner, doubt: float, at_most: float = math.inf) -> Any:
-    """`doubt` is the prior's standard deviation, as a natural logarithm."""
+    """`doubt` is the prior's standard deviation, as a natural logarithm; 0 for one that is never fitted."""
     return field(default=prior, metadata={"owner": owner, "doubt": doubt, "at_most": at_most})
 
 
@@ -49,8 +50,8 @@ class Constants:
     link_hop_s: float = _constant(1.2e-6, "device", 0.5)  # for each further rank in a node
     link_ramp: float = _constant(0.7, "device", 0.5)  # how slowly growing messages reach the full rate
     switch_reduction: float = _constant(1.05, "device", 0.15, 2)  # all-reduce's gain from summing in a switch
-    network_efficiency: float = _constant(0.8, "common", 0.15, 1)
-    network_latency_s: float = _constant(4e-5, "common", 0.7)  # of any collective that leaves a node
+    network_efficiency: float = _constant(0.8, "device", 0.15, 1)
+    network_latency_s: float = _constant(4e-5, "device", 0.7)  # of any collective that leaves a node
     network_hop_s: float = _constant(6e-6, "common", 0.2)  # for each step from node to node
 
     # A training framework.
@@ -63,37 +64,41 @@ class Constants:
     optimizer_bytes: float = _constant(50, "stack", 0.4)  # moved for a parameter, with clipping and casts
     step_overhead_s: float = _constant(8e-3, "stack", 0.7)  # data, logging and synchronising, once a step
     routing_stall_s: float = _constant(6e-4, "common", 0.7)  # the host reads a router's counts back
+    portable_attention: float = _constant(0.3, "device", 0.9)  # PyTorch's own kernel beyond a tuned one
     attention_ageing: float = _constant(0.08, "device", 0.8)  # attention's slowdown for each year of age
     straggling: float = _constant(0.006, "common", 0.7)  # share of a step lost for each doubling of ranks
 
     # A serving engine.
-    request_s: float = _constant(0.015, "stack", 0.8)  # to receive a request and stream its first token back
-    tokenize_s: float = _constant(3e-6, "stack", 0.8)  # for each token of a prompt
+    request_s: float = _constant(4e-3, "stack", 0)  # to receive a request and stream its first token back
+    intake_s: float = _constant(1e-3, "stack", 0)  # the server's own work on a request, done in turn
+    tokenize_s: float = _constant(2e-6, "stack", 0)  # and on each token of its prompt
+    opening_s: float = _constant(0.3, "stack", 0.7)  # a cold server's stall at a closed loop's first burst
     step_host_s: float = _constant(5e-4, "stack", 0.8)  # host time that a step does not hide
-    seq_host_s: float = _constant(8e-6, "stack", 0.8)  # and for each request in it: sampling and bookkeeping
+    seq_host_s: float = _constant(1e-5, "stack", 0.8)  # and for each request in it: sampling and bookkeeping
     eager_launch_s: float = _constant(3e-5, "stack", 0.6)  # host time for a kernel outside a captured graph
     small_kernel_s: float = _constant(2.5e-6, "stack", 0.5)  # a fused element-wise kernel inside a graph
     reduce_latency: float = _constant(0.5, "stack", 0.5, 1)  # its own all-reduce's latency over NCCL's
     matmul_excess: float = _constant(0.08, "stack", 0.9)  # its matmuls' time beyond the measured kernels'
     kv_excess: float = _constant(0.15, "stack", 0.9)  # the same for attention over the cache
     expert_excess: float = _constant(0.25, "stack", 0.9)  # and for the experts
+    serving_clock: float = _constant(0.92, "device", 0.15, 1.2)  # FLOP rate in serving over a burst's
     serving_maturity: float = _constant(0.05, "device", 1)  # how far engines' kernels fall short on a device
-    engine_ageing: float = _constant(0.4, "common", 0.6)  # growth of host times for each year of age
-    expert_evenness: float = _constant(2, "common", 0.6)  # gamma shape of the experts' popularity
+    unpack_excess: float = _constant(0.2, "device", 0.9)  # a matmul that must widen its weights first
+    kernel_ageing: float = _constant(0.04, "common", 0.8)  # growth of kernel times for each year of age
+    engine_ageing: float = _constant(0.3, "common", 0.6)  # growth of host times for each year of age
+    expert_evenness: float = _constant(1, "common", 0.8)  # gamma shape of the experts' popularity
     latent_efficiency: float = _constant(0.7, "common", 0.3, 1)  # MLA's decode kernel against plain attention
     dispatch_latency_s: float = _constant(
         2e-5, "common", 0.7
     )  # to sort and signal, around each expert exchange
 
     # Memory beyond the tensors.
-    cache_share: float = _constant(0.15, "stack", 0.6)  # freed blocks kept, over short-lived tensors' peak
+    cache_share: float = _constant(0.1, "stack", 0.5)  # freed blocks kept, over the activations' peak
+    odd_cache_share: float = _constant(0.4, "stack", 0.5)  # and over that of the logits and the workspace
     cache_gib: float = _constant(0.5, "stack", 0.7)  # and kept whatever their size
     fragmentation: float = _constant(0.3, "stack", 0.4, 1)  # share of that cache which cannot be given back
-    runtime_gib: float = _constant(2.5, "stack", 0.05)  # driver context and communication buffers
-
-    # An 80% range is the prediction divided and multiplied by one more than these.
-    time_spread: float = _constant(0.3, "device", 0)
-    tpot_spread: float = _constant(0.4, "device", 0)
+    runtime_gib: float = _constant(1.3, "stack", 0)  # the driver's own memory and its context
+    communicator_gib: float = _constant(0.5, "stack", 0)  # buffers for each kind of parallelism
 
 
 FIELDS = {constant.name: constant for constant in fields(Constants)}
@@ -114,6 +119,8 @@ class Calibration:
 
     common: Mapping[str, float] = field(default_factory=dict)
     factors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    train: Evidence = field(default_factory=Evidence)
+    serve: Evidence = field(default_factory=Evidence)
 
     def unbounded(self, device: Device, stack: str | None) -> dict[str, float]:
         """Each constant's value, before it is held to its physical limit."""
@@ -127,10 +134,6 @@ class Calibration:
 
     def constants(self, device: Device, stack: str | None) -> Constants:
         return bounded(self.unbounded(device, stack))
-
-    def has_runs_on(self, device: Device, spread: str = "time_spread") -> bool:
-        """Whether whole runs on this very device went into the fit, and so into one of the ranges."""
-        return spread in self.factors.get(f"device/{device.name}", {})
 
 
 def bounded(values: Mapping[str, float]) -> Constants:

@@ -34,7 +34,7 @@ def read_origin(path: Path, model: object, script_flags: Flags = (), key: str = 
     if not isinstance(model, dict) or not (isinstance(model.get("config"), dict) or script_flags):
         raise InputError(f"{path}: {key} must be a name, or have a name and a config.")
     stored = model["config"] if isinstance(model.get("config"), dict) else None
-    return Origin(name=str(model.get("name", path.stem)), config=stored, script_flags=script_flags)
+    return Origin(name=str(model.get("name") or path.stem), config=stored, script_flags=script_flags)
 
 
 def keyed(content: Mapping[Any, Any]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class _Datasheet(TypedDict, total=False):
     devices_per_node: _Count
     fast_domain_devices: _Count
     mesh: bool
+    power_share: Annotated[float, Field(ge=0.1, le=1)]
     source: str
     note: str
 

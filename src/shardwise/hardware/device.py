@@ -25,6 +25,12 @@ class Device:
     devices_per_node: int = 8
     fast_domain_devices: int | None = None  # devices that the intra-node fabric joins; default a node
     mesh: bool = False  # direct links with no switch, so a small group gets only its members' links
+    power_share: float = 1.0  # its power limit over the one that its peak rates assume
+
+    @property
+    def clock_share(self) -> float:
+        """Power grows about as the clock to the power 2.5, since the voltage must rise with it."""
+        return float(self.power_share**0.4)
 
     def peak_flops(self, dtype: str) -> float:
         """Matrix FLOPs a second. Without a figure of its own, fp32 is taken as TF32: half of bf16."""

@@ -34,7 +34,8 @@ class Split(NamedTuple):
     element_bytes: int = 2
     input_bytes: int = 2  # of the input that a projection keeps for backward: 1 under fp8
     flash: bool = True
-    fused: bool = True  # whether a norm or an activation is one kernel, or PyTorch's several
+    fused: bool = True  # whether a norm or RoPE is one kernel, or PyTorch's several
+    fused_activation: bool = True  # and a gated activation, if those are
 
     @property
     def tokens(self) -> float:
@@ -219,7 +220,7 @@ def _activation(name: str, mlp: Mlp, elements: float, split: Split) -> Operator:
     """The non-linearity between an MLP's projections, for `elements` outputs."""
     kept, passes, launches = 1, 2, 1
     if mlp.gated:
-        kept, passes, launches = (2, 3, 1) if split.fused else (3, 5, 2)
+        kept, passes, launches = (2, 3, 1) if split.fused and split.fused_activation else (3, 5, 2)
     size = elements * split.element_bytes
     return Operator(name, "pointwise", Stream(passes * size, launches), saved_bytes=kept * size)
 

@@ -1,66 +1,91 @@
-"""Reports of comparisons and catalogues."""
+"""Reports of comparisons, calibrations and catalogues."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from shardwise.calibration.compare import Comparison
+from shardwise.calibration.results import Calibrated
+from shardwise.calibration.rows import Cell, Comparison
+from shardwise.calibration.serving_runs import ServingErrors
+from shardwise.calibration.training_runs import TrainingErrors
 from shardwise.report import parts
 
 _ROWS_SHOWN = 20
 
 
-def comparison_report(result: Comparison) -> Iterator[RenderableType]:
-    rows = result.rows
+def training_comparison_report(result: Comparison[TrainingErrors]) -> Iterator[RenderableType]:
+    shown = {
+        "step_time_s": "measured s",
+        "predicted_step_time_s": "predicted s",
+        "predicted_device_gib": "GiB",
+        "predicted_oom": "OOM",
+    }
+    return _comparison(result, shown, ("time error", "bias", "in range", "memory error", "fit right"))
+
+
+def serving_comparison_report(result: Comparison[ServingErrors]) -> Iterator[RenderableType]:
+    shown = {
+        "predicted_ttft_ms": "TTFT ms",
+        "tpot_ms": "measured\nTPOT ms",
+        "predicted_tpot_ms": "TPOT ms",
+        "predicted_output_tokens_per_s": "tokens/s",
+    }
+    return _comparison(
+        result, shown, ("TTFT\nerror", "TPOT\nerror", "end to\nend", "through-\nput", "in range")
+    )
+
+
+def _comparison(
+    result: Comparison[Any], shown: Mapping[str, str], figures: Sequence[str]
+) -> Iterator[RenderableType]:
+    """Each run, if they are few; each source's errors; and the rows that have no answer."""
+    rows = [(row.get("id") or number, row) for number, row in enumerate(result.rows, 1)]
     yield Text(f"Predicted {len(rows) - result.unanswered:,} of {len(rows):,} runs", style="bold")
-    answered = [(row.get("id") or number, row) for number, row in enumerate(rows, 1) if not row["error"]]
+    answered = [
+        (name, row["model"], *(_cell(row.get(key)) for key in shown))
+        for name, row in rows
+        if not row["error"]
+    ]
     if 0 < len(answered) <= _ROWS_SHOWN:
-        cells = (
-            (
-                *(
-                    name,
-                    row["model"],
-                    row.get("step_time_s"),
-                    parts.figure(float(row["predicted_step_time_s"] or 0)),
-                ),
-                *(f"{row['predicted_device_gib']:.1f}", "no" if row["predicted_oom"] else "yes"),
-            )
-            for name, row in answered
-        )
         yield ""
-        yield parts.table(("run", "model", "measured s", "predicted s", "GiB", "fits"), cells, words=(0, 1))
+        yield parts.table(("run", "model", *shown.values()), answered, words=(0, 1))
     if result.errors:
         yield parts.heading("Against the measurements")
-        yield parts.table(
-            ("source", "runs", "time error", "bias", "in range", "memory error", "fit right"),
-            (
-                (
-                    *(
-                        each.source or "all",
-                        each.runs,
-                        _share(each.time_error),
-                        _share(each.time_bias, "+.1%"),
-                    ),
-                    *(
-                        _share(each.in_range, ".0%"),
-                        _share(each.memory_error),
-                        _share(each.oom_correct, ".0%"),
-                    ),
-                )
-                for each in result.errors
-            ),
+        sources = (
+            (source or "all", runs, *map(_share, shares))
+            for source, runs, *shares in map(astuple, result.errors)
         )
-    faults = [
-        f"Run {row.get('id') or number}: {row['error']}" for number, row in enumerate(rows, 1) if row["error"]
-    ]
+        yield parts.table(("source", "runs", *figures), sources)
+    faults = [f"Run {name}: {row['error']}" for name, row in rows if row["error"]]
     more = [f"{len(faults) - _ROWS_SHOWN:,} more runs could not be priced."] * (len(faults) > _ROWS_SHOWN)
     yield from parts.notes([*faults[:_ROWS_SHOWN], *more])
 
 
-def _share(value: float | None, spec: str = ".1%") -> str:
-    return "" if value is None else format(value, spec)
+def _cell(value: Cell) -> str | None:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return parts.figure(value) if isinstance(value, int | float) else value
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.1%}"
+
+
+def calibration_report(result: Calibrated) -> Iterator[RenderableType]:
+    yield Text("Error against the measurements", style="bold")
+    rows = (
+        (name, source, f"{count:,}", *map(_share, errors))
+        for name, source, count, *errors in map(astuple, result.figures)
+    )
+    yield parts.table(("measured", "source", "rows", "before", "fitted", "left out"), rows, words=(0, 1))
+    yield Text("Left out is the one to trust: each row predicted by a fit that did not see it.")
+    if result.unpinned:
+        yield parts.heading("Not pinned down by these measurements")
+        yield Text(", ".join(result.unpinned))
+    yield from parts.notes(result.notes)
 
 
 def devices_report(devices: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:

@@ -9,7 +9,7 @@ from rich.text import Text
 from shardwise.report import parts
 from shardwise.report.parts import count, figure, heading
 from shardwise.training.estimate import Estimate
-from shardwise.training.explain import TIME_PARTS
+from shardwise.training.explain import TIME_PARTS, remedy
 from shardwise.training.layout import Layout
 from shardwise.training.plan import ClusterPlan, Plan
 
@@ -35,7 +35,7 @@ def plan_report(plan: Plan) -> Iterator[RenderableType]:
         yield from (Text(f"{_name(each)}: {_shortfall(each)}") for each in plan.clusters if not each.plans)
     own = next(cluster.plans for cluster in plan.clusters if best in cluster.plans)
     yield heading(f"Fastest of {plan.layouts_considered:,} layouts considered")
-    yield _ranking(own, plan.baseline if best in plan.clusters[0].plans else None)
+    yield _ranking(own, plan.baseline)
     if plan.why:
         yield Text(f"\n{plan.why}")
     if plan.baseline and plan.speedup:
@@ -59,7 +59,10 @@ def _title(result: Estimate) -> Iterator[RenderableType]:
 
 
 def _details(result: Estimate) -> Iterator[RenderableType]:
-    name, mend = TIME_PARTS[result.bottleneck]
+    name, mend = (
+        TIME_PARTS[result.bottleneck],
+        remedy(result.bottleneck, result.layout, result.devices_per_node),
+    )
     share = result.time_breakdown_s[result.bottleneck] / result.step_time_s
     memory = f"needs {result.needed_gib:.1f} of {result.capacity_gib:g} GiB"
     rows: dict[str, str | Text] = {
@@ -77,7 +80,7 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
     yield parts.facts(rows)
     piped = len(result.stages) > 1
     yield heading("Time" + ", on the busiest stage" * piped)
-    yield parts.shares({TIME_PARTS[part][0]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
+    yield parts.shares({TIME_PARTS[part]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
     index = [stage.memory_breakdown_gib for stage in result.stages].index(result.memory_breakdown_gib)
     yield heading(f"Memory{f' of stage {index}' * piped}, at its peak {_PEAKS[result.stages[index].peak_at]}")
     spare_gib = result.device_gib - result.stages[index].needed_gib
@@ -184,7 +187,7 @@ def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> Renderable
 
 def _gain(baseline: Estimate, speedup: float) -> str:
     if not baseline.fits:
-        return f"Your own layout would not fit: it needs {baseline.needed_gib:.1f} GiB a device."
+        return f"By this estimate your own layout does not fit: it needs {baseline.needed_gib:.1f} GiB."
     if speedup < 1.005:
         return "Your own layout is already as fast as any that was found."
     return f"The best plan is {speedup:.2f} times as fast as your own layout."
@@ -214,18 +217,24 @@ def _name(cluster: ClusterPlan) -> str:
 
 
 def _shortfall(cluster: ClusterPlan) -> str:
+    if not cluster.nearest_miss:
+        return f"{cluster.reason}" + f" {cluster.usable_devices or 0:,} of the devices would do." * bool(
+            cluster.usable_devices
+        )
     size = cluster.smallest_devices
     advice = (
         f"The smallest cluster that would do has {size:,} devices."
         if size
-        else "No other number of devices would do."
+        else "More devices would not help."
     )
     return f"{cluster.reason} {advice}"
 
 
 def _nothing_fits(plan: Plan) -> Iterator[RenderableType]:
     for cluster in plan.clusters:
-        yield Text(f"Nothing fits on {_name(cluster)}.", style="bold red")
+        yield Text(
+            f"Nothing {'fits' if cluster.nearest_miss else 'runs'} on {_name(cluster)}.", style="bold red"
+        )
         yield Text(_shortfall(cluster))
         if miss := cluster.nearest_miss:
             yield heading("The nearest miss")

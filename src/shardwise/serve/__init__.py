@@ -1,1 +1,8 @@
 """The functions behind `shardwise serve`. They take the commands' options, and return what those print."""
+
+from shardwise.calibration.rows import Comparison
+from shardwise.serve.cast import CastResult, simulate_cast
+from shardwise.serve.commands import compare, simulate
+from shardwise.serving.simulate import Simulation
+
+__all__ = ["CastResult", "Comparison", "Simulation", "compare", "simulate", "simulate_cast"]

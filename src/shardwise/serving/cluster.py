@@ -64,6 +64,10 @@ class _Run:
             )
         ]
         first = workload.concurrency or len(workload)
+        served = workload.concurrency or workload.request_rate  # a batch that is given at once has no server
+        hosts = sum(pool.replicas * pool.attention_dp for pool in deployment.pools)
+        self._intake_share = 1 / hosts if served else 0
+        self._intake_free_s = self._front.opening_s * workload.opens_with_burst
         self._unsent = deque(self.requests[first:])
         for request in self.requests[:first]:
             self._send(request, request.arrival_s)
@@ -119,9 +123,13 @@ class _Run:
                     progress(shown := self.ended, len(self.requests))
 
     def _send(self, request: Request, now_s: float) -> None:
-        """A request is received and tokenised before any engine sees it."""
-        request.arrival_s, request.tokens = now_s, request.input_tokens
-        request.ready_s = now_s + self._front.request_s + self._front.tokenize_s * request.input_tokens
+        """The server takes requests in and tokenises them in turn, as fast as all its engines' hosts can."""
+        front = self._front
+        intake_s = front.intake_s + front.tokenize_s * request.input_tokens
+        start_s = now_s if now_s > self._intake_free_s else self._intake_free_s
+        self._intake_free_s = start_s + intake_s * self._intake_share
+        request.arrival_s, request.tokens, request.queue_s = now_s, request.input_tokens, start_s - now_s
+        request.ready_s = start_s + intake_s + front.request_s
 
     def _arrive(self, request: Request, now_s: float) -> None:
         entry, decode = self._entry[0].balancer, self._decode and request.output_tokens > 1

@@ -10,12 +10,13 @@ from shardwise.costs.collectives import Collectives
 from shardwise.costs.constants import NEWEST_YEAR, Constants
 from shardwise.costs.kernels import ELEMENT_BYTES, Kernels
 from shardwise.hardware.placement import place
-from shardwise.models.architecture import Model, Moe
+from shardwise.models.architecture import Attention, Model, Moe
 from shardwise.models.kernels import Attend, Matmul, Stream
 from shardwise.models.operators import Operator, Split, attention_block, head_block, mlp_block
 from shardwise.serving.deployment import Deployment, Pool
 from shardwise.serving.weights import as_held, format_of, mlp_split
 
+_LATENCIES = ("link_latency_s", "link_hop_s", "network_latency_s")
 _FUSED_AWAY = ("residual", "attention_inputs")  # a residual sum is part of the next norm
 _ROUTED = ("permute", "expert_up", "expert_activation", "expert_down", "unpermute")
 _STATIC_QUANTISE_BYTES = 3  # an input is read once, and written in a byte
@@ -36,13 +37,15 @@ class LayerTimes:
         self._layers = [(as_held(layer, pool.tp), count) for layer, count in Counter(model.layers).items()]
         self._sparse = [(layer, count) for layer, count in self._layers if isinstance(layer.mlp, Moe)]
         self._cluster = pool.cluster
-        self.kernels = Kernels(pool.device, constants, constants.sustained_clock)
-        self.ageing = math.exp(constants.engine_ageing * max(0, NEWEST_YEAR - deployment.year))
+        fastest = max(constants.matmul_efficiency, constants.fp8_efficiency, constants.fp4_efficiency)
+        clock = min(constants.serving_clock, 1 / fastest)
+        self.kernels = Kernels(pool.device, constants, clock * pool.device.clock_share)
+        age_years = max(0, NEWEST_YEAR - deployment.year)
+        self.ageing = math.exp(constants.engine_ageing * age_years)
+        # Engines tune their kernels over the years, and for some devices more than for others.
+        self.slowdown = (1 + constants.serving_maturity) * math.exp(constants.kernel_ageing * age_years)
         self._network = Collectives(self._cluster, constants)
-        quick = {
-            name: getattr(constants, name) * constants.reduce_latency
-            for name in ("link_latency_s", "link_hop_s")
-        }
+        quick = {name: getattr(constants, name) * constants.reduce_latency for name in _LATENCIES}
         self._custom = Collectives(self._cluster, replace(constants, **quick))
 
     def own(self, tokens: int) -> Iterator[Priced]:
@@ -57,6 +60,10 @@ class LayerTimes:
                 if not isinstance(operator.kernel, Attend) and operator.name not in _ROUTED:
                     yield self._price(operator, operator.kernel, count)
             yield self._reduce("attention_all_reduce", size_bytes, pool.tp, count)
+            if isinstance(layer.attention, Attention) and layer.attention.qk_norm == "full":
+                yield self._reduce(
+                    "qk_norm_all_reduce", 8 * tokens, pool.tp, count
+                )  # a norm over all ranks' heads
             if not isinstance(layer.mlp, Moe):
                 yield self._reduce("mlp_all_reduce", 2 * cut.seq_len * model.hidden, pool.mlp_tp, count)
                 yield self._regroup("mlp_all_gather", size_bytes, pool.mlp_tp, count)
@@ -138,7 +145,7 @@ class LayerTimes:
 
     def _price(self, operator: Operator, kernel: Matmul | Stream, calls: int) -> Priced:
         constants, kernels, compiled = self._constants, self.kernels, self._deployment.compile
-        slowdown = 1 + constants.serving_maturity
+        slowdown = self.slowdown
         if isinstance(kernel, Stream):
             if compiled and operator.name in _FUSED_AWAY:
                 return Priced(
@@ -150,6 +157,8 @@ class LayerTimes:
         stored, experts = format_of(self._deployment, self._pool, operator), operator.role == "expert"
         time_s = kernels.matmul_s(kernel, stored.compute, 2, experts, stored.weight_bytes)
         time_s *= 1 + (constants.expert_excess if experts else constants.matmul_excess)
+        if stored.weight_bytes < 1 <= ELEMENT_BYTES[stored.compute]:
+            time_s *= 1 + constants.unpack_excess
         if ELEMENT_BYTES[stored.compute] < 2:
             moved = _STATIC_QUANTISE_BYTES + 2 * (not self._deployment.static_scales)
             time_s += kernels.stream_s(

@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from shardwise.costs.constants import Constants
+from shardwise.costs.constants import Calibration, Constants
+from shardwise.costs.evidence import Evidence
 from shardwise.models.architecture import Mlp
 from shardwise.serving.blocks import Paging
 from shardwise.serving.deployment import Deployment, Pool
@@ -22,6 +23,7 @@ class Replica:
 
     pool: Pool
     constants: Constants
+    evidence: Evidence
     cost: StepCost
     limits: Limits
     paging: Paging
@@ -42,8 +44,9 @@ class Replica:
         return _TRANSFER_LATENCY_S + max(sent / self.kv_copies, received) / rate
 
 
-def replica_of(deployment: Deployment, pool: Pool, constants: Constants) -> Replica:
+def replica_of(deployment: Deployment, pool: Pool, calibration: Calibration) -> Replica:
     """With pp, a replica is pp lanes, each with a batch in flight and a share of the KV and the seats."""
+    constants = calibration.constants(pool.device, deployment.engine)
     model, draft, width = deployment.model, drafter(deployment), 1 + deployment.mtp_tokens
     layers = Counter(model.layers + (draft.layers if draft else ()))
     layer_bytes = kv_token_bytes(deployment, pool, model.layers[0])
@@ -67,6 +70,7 @@ def replica_of(deployment: Deployment, pool: Pool, constants: Constants) -> Repl
     return Replica(
         pool=pool,
         constants=constants,
+        evidence=calibration.serve,
         cost=StepCost(deployment, pool, constants),
         limits=Limits(
             budget=pool.max_batch_tokens,

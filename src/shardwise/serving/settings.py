@@ -12,6 +12,7 @@ from shardwise.validation import Amount, PathText, Size, Word
 
 MAX_ENGINES = 16_384  # replicas * attention_dp * pp, over all pools
 MAX_REQUESTS = 10_000_000
+MAX_PREFILL_STEPS = 10_000_000
 MAX_TOKENS = 2**24  # in a prompt, an output or a step
 
 LoadKind = Literal["poisson", "even", "gamma", "closed", "offline", "static"]
@@ -66,7 +67,7 @@ class DeploymentSettings(PoolSettings, total=False):
     quantize_head: Annotated[bool, Field(description="Quantise the vocabulary projection too.")]
     experts_only: Annotated[bool, Field(description="Quantise only the experts; the config's if unset.")]
     compile: Annotated[bool, Field(description="Fused kernels and captured graphs; on if unset.")]
-    block_size: Annotated[Size, Field(le=4096, description="Tokens in a KV block.")]
+    block_size: Annotated[Size, Field(le=1024, description="Tokens in a KV block.")]
     memory_fraction: Annotated[
         float, Field(gt=0, le=1, description="Share of a device that the engine takes.")
     ]

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from statistics import fmean
 from typing import Any
 
 from shardwise.costs.constants import Calibration
+from shardwise.costs.evidence import Extent
 from shardwise.errors import InputError
 from shardwise.serving import cluster
 from shardwise.serving.deployment import Deployment
 from shardwise.serving.metrics import Summary, falls_behind, summary_ms
 from shardwise.serving.replica import Replica, replica_of
 from shardwise.serving.request import Request
-from shardwise.serving.settings import TargetSettings
+from shardwise.serving.settings import MAX_PREFILL_STEPS, TargetSettings
 from shardwise.serving.workload import Workload
 
 
@@ -72,6 +74,14 @@ class Simulation:
     notes: tuple[str, ...]
     _requests: Sequence[Request] = field(repr=False, compare=False)
 
+    @property
+    def overload_warning(self) -> str:
+        return (
+            f"Overloaded: {self.offered_requests_per_s or 0:.3g} requests/s are offered, "
+            f"and {self.requests_per_s:.3g} served. "
+            "The queue keeps growing, so a longer run would show worse latency."
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         values = asdict(replace(self, _requests=()))
@@ -103,10 +113,7 @@ class Simulation:
 
 
 def replicas_of(deployment: Deployment, calibration: Calibration) -> list[Replica]:
-    return [
-        replica_of(deployment, pool, calibration.constants(pool.device, deployment.engine))
-        for pool in deployment.pools
-    ]
+    return [replica_of(deployment, pool, calibration) for pool in deployment.pools]
 
 
 def check_fit(deployment: Deployment, replicas: Sequence[Replica]) -> None:
@@ -124,6 +131,16 @@ def check_fit(deployment: Deployment, replicas: Sequence[Replica]) -> None:
             )
 
 
+def check_work(deployment: Deployment, workload: Workload) -> None:
+    """Each step that prefills is simulated, so a tiny budget under long prompts would take hours."""
+    budget = min(pool.max_batch_tokens for pool in deployment.pools if pool.role != "decode")
+    if (steps := sum(workload.input_tokens) // budget) > MAX_PREFILL_STEPS:
+        raise InputError(
+            f"With max_batch_tokens {budget}, the prompts take {steps:,} steps, past the limit of "
+            f"{MAX_PREFILL_STEPS:,}; raise the budget, or simulate fewer requests."
+        )
+
+
 def simulate(
     deployment: Deployment,
     replicas: Sequence[Replica],
@@ -132,6 +149,8 @@ def simulate(
     watch: cluster.Watch | None = None,
     progress: cluster.Progress | None = None,
 ) -> Simulation:
+    evidence = replicas[0].evidence
+    check_work(deployment, workload)
     outcome = cluster.run(deployment, replicas, workload, watch, progress)
     requests = outcome.requests
     served = [request for request in requests if not request.rejected]
@@ -142,7 +161,7 @@ def simulate(
         sum(each.output_tokens for each in served),
     )
     tpot_ms = summary_ms([tpot_s for request in served if (tpot_s := request.tpot_s) is not None])
-    spread = 1 + max(replica.constants.tpot_spread for replica in replicas)
+    spread = 1 + max(evidence.spread_for(deployment.engine, pool.device.name) for pool in deployment.pools)
     good = _within_targets(served, targets)
     cost = _hourly_cost(deployment, targets) * duration_s / 3600 * 1e6
     result = Simulation(
@@ -177,7 +196,22 @@ def simulate(
         notes=(),
         _requests=requests,
     )
-    return replace(result, notes=(*workload.notes, *_caveats(deployment, workload, result)))
+    gaps = (gap for each in extents(deployment, workload) for gap in evidence.gaps(deployment.engine, *each))
+    return replace(
+        result, notes=(*workload.notes, *_caveats(deployment, workload, result), *dict.fromkeys(gaps))
+    )
+
+
+def extents(deployment: Deployment, workload: Workload) -> Iterator[tuple[str, Extent]]:
+    """Each pool's device, with the settings that are held against those of the measured runs."""
+    for pool in deployment.pools:
+        sizes = {name: getattr(pool, name) for name in ("tp", "pp", "ep", "attention_dp", "dcp")}
+        formats = {name: getattr(deployment, name) for name in ("weight_dtype", "kv_dtype", "mtp_tokens")}
+        load = {
+            "input_tokens": round(fmean(workload.input_tokens)),
+            "load": "open" if workload.request_rate else "closed",
+        }
+        yield pool.device.name, {**sizes, **formats, **load}
 
 
 def _within_targets(served: Sequence[Request], targets: TargetSettings) -> int | None:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from shardwise.costs.constants import Constants
@@ -15,7 +16,8 @@ from shardwise.serving.weights import drafter, kv_token_bytes
 
 _GRAPH_STEP = 8  # captured graphs come in sizes of 1, 2, 4 and multiples of this
 _QUERY_TILE = 16  # a decode kernel works on whole tiles of the queries that share a KV head
-_LATENT_TILE = 64
+_LATENT_TILE = 32
+_FP8_ATTENTION_GAIN = 1.25  # with the cache in fp8, its matmuls are too
 _TOKEN_UPLOAD_BYTES = 20  # its id, position and slot
 _SEQ_UPLOAD_BYTES = 16
 
@@ -50,7 +52,9 @@ class _Pass:
         # Without a window and with one: a decoder's time for a token of context, a prefill's for a pair.
         self.context_s, self.pair_s = [0.0, 0.0], [0.0, 0.0]
         self.read_s = self.row_s = 0.0
-        kernels, slowdown = times.kernels, (1 + constants.serving_maturity) * (1 + constants.kv_excess)
+        kernels, slowdown = times.kernels, times.slowdown * (1 + constants.kv_excess)
+        if deployment.kv_dtype == "fp8" and pool.device.fp8_tflops:
+            kernels = replace(kernels, clock=kernels.clock * _FP8_ATTENTION_GAIN)
         for layer, count in Counter(model.layers).items():
             attention, windowed = layer.attention, window_of(layer) > 0
             heads = attention.heads / pool.tp

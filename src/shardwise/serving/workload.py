@@ -25,6 +25,11 @@ class Workload:
         return len(self.input_tokens)
 
     @property
+    def opens_with_burst(self) -> bool:
+        """Whether it is a closed loop whose first requests all come at once, and others after them."""
+        return 1 < (self.concurrency or 0) < len(self)
+
+    @property
     def request_rate(self) -> float | None:
         """Requests offered a second, where they come at times of their own."""
         return (len(self) - 1) / self.arrivals_s[-1] if self.arrivals_s[-1] > 0 else None

@@ -1,6 +1,6 @@
 """The functions behind `shardwise train`. They take the commands' options, and return what those print."""
 
-from shardwise.calibration.compare import Comparison
+from shardwise.calibration.rows import Comparison
 from shardwise.train.commands import compare, estimate, plan
 from shardwise.training.estimate import Estimate
 from shardwise.training.plan import Plan

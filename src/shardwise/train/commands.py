@@ -6,7 +6,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from shardwise.calibration.compare import Comparison, compare_runs
+from shardwise.calibration.rows import Comparison
+from shardwise.calibration.training_runs import TrainingErrors, compare_training, training_rows
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError, flag
 from shardwise.files import write_text
@@ -63,35 +64,38 @@ def plan(
     pins = {name: options.pop(name) for name in LayoutSettings.__annotations__ if name in options}
 
     clusters: list[ClusterPlan] = []
-    jobs, baseline, speedup, notes = dict[int, Job](), None, None, list(inputs.notes)
+    jobs: dict[int, tuple[Job, Settings]] = {}
     for given in _each_cluster(options):
         own = inputs.under(given)
         job = resolve_job(inputs.model, inputs.device(given.get("device")), own)
         kept = {name: value for name, value in own.items() if name not in LayoutSettings.__annotations__}
         cluster = plan_cluster(Space(job, cast(Settings, kept | pins)), constants, top, headroom_gib)
         cluster = replace(cluster, plans=tuple(_with_bill(each, own) for each in cluster.plans))
-        jobs |= {id(each): job for each in cluster.plans}
-        if from_file is not None and not clusters:
-            try:
-                baseline = _with_bill(_estimate(job, own, constants), own)
-                speedup = baseline.step_time_s / cluster.plans[0].step_time_s if cluster.plans else None
-            except InputError as error:
-                notes.append(f"The layout in {Path(from_file).name} cannot run here: {error}")
+        jobs |= {id(each): (job, own) for each in cluster.plans}
         clusters.append(cluster)
-    # With no legal layout anywhere, the fault lies in the options, unless another size would mend it.
-    if not any(each.plans or each.nearest_miss or (each.smallest_devices and not pins) for each in clusters):
+    # With no legal layout anywhere, the fault lies in the options, unless it is only the cluster's size.
+    if not any(each.plans or each.nearest_miss or (each.usable_devices and not pins) for each in clusters):
         raise InputError(clusters[0].reason)
 
-    plans = ranked(clusters, top)
+    plans, baseline, notes = ranked(clusters, top), None, list(inputs.notes)
+    if plans:
+        job, own = jobs[id(plans[0])]
+    if from_file is not None:
+        try:
+            baseline = _with_bill(_estimate(job, own, constants), own)
+        except InputError as error:
+            notes.append(f"The layout in {Path(from_file).name} cannot run here: {error}")
+    too_close = sum(each.step_time_s < (1 + constants.train.tie) * plans[0].step_time_s for each in plans[1:])
     if plans and save is not None:
-        notes += _save(Path(save), jobs[id(plans[0])], plans[0], inputs)
+        notes += _save(Path(save), job, plans[0], inputs)
     return Plan(
         plans=plans,
         layouts_considered=sum(cluster.layouts_considered for cluster in clusters),
         clusters=tuple(clusters),
-        why=contrast(plans[0], plans[1]) if len(plans) > 1 else None,
+        too_close=too_close,
+        why=contrast(plans[0], plans[1], too_close) if len(plans) > 1 else None,
         baseline=baseline,
-        speedup=speedup,
+        speedup=baseline.step_time_s / plans[0].step_time_s if baseline and plans else None,
         notes=tuple(notes),
     )
 
@@ -102,9 +106,10 @@ def compare(
     models: str | Path | None = None,
     output: str | Path | None = None,
     calibration: str | Path | None = None,
-) -> Comparison:
+) -> Comparison[TrainingErrors]:
     """Predictions for each row of a table of runs, and their errors where the table has measurements."""
-    result = compare_runs(Path(runs), None if models is None else Path(models), load_calibration(calibration))
+    rows = training_rows(Path(runs), None if models is None else Path(models))
+    result = compare_training(rows, load_calibration(calibration))
     if output is not None:
         write_table(Path(output), result.columns, result.rows)
     return result

@@ -25,6 +25,7 @@ _CHOSEN_FOR = {
     "shard_size": ("zero", "devices", "tp", "pp"),
     "dp": ("devices", "tp", "pp", "cp"),
     "dispatcher": ("ep", "etp", "framework", "device"),
+    "dp_overlap": ("schedule",),
     "tp_overlap": ("sequence_parallel",),
     "vocab_size": ("model",),
     "devices_per_node": ("device",),

@@ -74,7 +74,9 @@ class Machine:
 
 
 def machine_for(job: Job, constants: Constants) -> Machine:
-    kernels = Kernels(job.cluster.device, constants, constants.sustained_clock)
+    kernels = Kernels(
+        job.cluster.device, constants, constants.sustained_clock * job.cluster.device.clock_share
+    )
     return Machine(job, constants, kernels, Collectives(job.cluster, constants))
 
 
@@ -91,7 +93,8 @@ def split_of(job: Job, layout: Layout) -> Split:
         element_bytes=element_bytes,
         input_bytes=1 if layout.precision == "fp8" else element_bytes,
         flash=layout.attention == "flash",
-        fused=job.framework.fused or layout.compile,
+        fused=job.framework.fused_norms or layout.compile,
+        fused_activation=job.framework.fused_activation or layout.compile,
     )
 
 
@@ -207,6 +210,7 @@ def _attention(
     pieces = cp if layout.cp_mode == "ring" else 1
     age_years = max(0, NEWEST_YEAR - machine.job.year)
     slowdown = (1 + constants.attention_excess) * math.exp(constants.attention_ageing * age_years)
+    slowdown *= 1 + constants.portable_attention * machine.job.framework.portable_attention
     forward_s = machine.kernels.attention_s(kernel, pieces) * slowdown
     backward_s = machine.kernels.attention_backward_s(kernel, pieces) * slowdown
     block.attention_s += forward_s + backward_s

@@ -22,7 +22,7 @@ def mlp_token_s(machine: Machine, precision: str) -> float:
         for layer in job.layer_kinds
         for operator in mlp_block(job.model, layer, Split())
     )
-    efficiency = max(constants.matmul_efficiency, constants.fp8_efficiency) * constants.sustained_clock
+    efficiency = max(constants.matmul_efficiency, constants.fp8_efficiency) * machine.kernels.clock
     return 3 * flops / (job.cluster.device.peak_flops(precision) * efficiency)
 
 
@@ -50,6 +50,12 @@ def least_state_bytes(machine: Machine, layout: Layout, state: State) -> float:
         _lasting_bytes(machine, layout, state, dense / layout.tp, expert / (layout.ep * layout.etp))
         / layout.pp
     )
+
+
+def least_input_bytes(machine: Machine, layout: Layout) -> float:
+    """What a layer keeps of its input, and makes of it on the way, however little else is there."""
+    job = machine.job
+    return 2 * 4 * job.model.hidden * layout.micro_batch * job.seq_len / (layout.tp * layout.cp)
 
 
 def least_bytes(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> float:

@@ -7,10 +7,9 @@ _SETTINGS = (
     *("precision", "tp", "pp", "vpp", "cp", "ep", "etp", "micro_batch", "zero"),
     *("recompute", "recompute_layers", "cp_mode", "sequence_parallel", "tp_overlap"),
 )
-_TIE_SHARE = 0.02
 
 
-def contrast(best: Estimate, other: Estimate) -> str:
+def contrast(best: Estimate, other: Estimate, too_close: int) -> str:
     """Why `best` beats the runner-up, `other`."""
     changes = [f"{other.devices} of {other.device}"] * (
         (best.device, best.devices) != (other.device, other.devices)
@@ -25,7 +24,9 @@ def contrast(best: Estimate, other: Estimate) -> str:
     lost, won = max(extra_s, key=extra_s.__getitem__), min(extra_s, key=extra_s.__getitem__)
     words = f"The runner-up ({', '.join(changes)}) is {gap:.1%} slower"
     if extra_s[lost] > 0:
-        words += f": it loses {extra_s[lost]:.3g} s a step to {TIME_PARTS[lost][0]}"
+        words += f": it loses {extra_s[lost]:.3g} s a step to {TIME_PARTS[lost]}"
         if -extra_s[won] > extra_s[lost] / 5:
-            words += f", and wins back {-extra_s[won]:.3g} s on {TIME_PARTS[won][0]}"
-    return words + (". That is too close to call without a run." if gap < _TIE_SHARE else ".")
+            words += f", and wins back {-extra_s[won]:.3g} s on {TIME_PARTS[won]}"
+    if too_close:
+        words += f". The first {too_close + 1} are too close to call without a run"
+    return words + "."

@@ -5,12 +5,19 @@ from typing import Any
 
 from shardwise.costs.constants import Calibration, Constants
 from shardwise.models import counts
-from shardwise.training.blocks import Machine, machine_for
+from shardwise.training.blocks import machine_for
 from shardwise.training.explain import bottleneck, caveats
 from shardwise.training.job import Job
 from shardwise.training.layers import LayerPricer
 from shardwise.training.layout import Layout
-from shardwise.training.memory import GIB, StageMemory, reserved_bytes, stage_memory, stage_parameters
+from shardwise.training.memory import (
+    GIB,
+    Allocator,
+    StageMemory,
+    allocator_for,
+    stage_memory,
+    stage_parameters,
+)
 from shardwise.training.replay import steady_work_s
 from shardwise.training.state import state_for
 from shardwise.training.step import Step, step_for
@@ -101,9 +108,10 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
     cluster, model = job.cluster, job.model
     constants = calibration.constants(cluster.device, job.framework.name)
     step, memory = price(job, layout, constants)
+    spread = calibration.train.spread_for(job.framework.name, cluster.device.name)
     time_s, breakdown_s = step.time_s(), step.breakdown_s()
     stages = tuple(
-        _stage(step.machine, round(layers), round(dense + expert), work_s, stage)
+        _stage(allocator_for(job, layout, constants), round(layers), round(dense + expert), work_s, stage)
         for layers, dense, expert, work_s, stage in zip(
             layout.by_stage(layout.stage_layers),
             *stage_parameters(step.costs, layout),
@@ -133,8 +141,8 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         layout=layout,
         micro_batches=job.micro_batches(layout),
         step_time_s=time_s,
-        step_time_low_s=time_s / (1 + constants.time_spread),
-        step_time_high_s=time_s * (1 + constants.time_spread),
+        step_time_low_s=time_s / (1 + spread),
+        step_time_high_s=time_s * (1 + spread),
         tokens_per_s_per_device=job.global_batch * job.seq_len / time_s / cluster.devices,
         mfu=flops / time_s / cluster.devices / cluster.device.peak_flops("bf16"),
         allocated_gib=worst.allocated_gib,
@@ -151,9 +159,10 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
     )
 
 
-def _stage(machine: Machine, layers: int, parameters: int, work_s: float, memory: StageMemory) -> Stage:
-    allocated_gib, reserved_gib = memory.allocated / GIB, reserved_bytes(machine, memory) / GIB
-    runtime_gib, capacity_gib = machine.constants.runtime_gib, machine.job.cluster.device.hbm_gib
+def _stage(allocator: Allocator, layers: int, parameters: int, work_s: float, memory: StageMemory) -> Stage:
+    allocated_gib, reserved_gib = memory.allocated / GIB, allocator.reserved_bytes(memory) / GIB
+    runtime_gib, capacity_gib = allocator.runtime_bytes / GIB, allocator.capacity_bytes / GIB
+    needed_gib = allocator.needed_bytes(memory) / GIB
     tensors = ("weights", "gradients", "optimizer", "activations", "logits", "workspace")
     device_gib = reserved_gib + runtime_gib
     return Stage(
@@ -162,8 +171,8 @@ def _stage(machine: Machine, layers: int, parameters: int, work_s: float, memory
         micro_batch_time_s=work_s,
         allocated_gib=allocated_gib,
         reserved_gib=reserved_gib,
-        device_gib=min(device_gib, capacity_gib) if memory.needed / GIB <= capacity_gib else device_gib,
-        needed_gib=memory.needed / GIB,
+        device_gib=min(device_gib, capacity_gib) if needed_gib <= capacity_gib else device_gib,
+        needed_gib=needed_gib,
         peak_at=memory.moment,
         memory_breakdown_gib={
             **{name: getattr(memory, name) / GIB for name in tensors},

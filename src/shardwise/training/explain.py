@@ -3,29 +3,29 @@
 from collections.abc import Iterator, Mapping
 
 from shardwise.costs.constants import Calibration
+from shardwise.costs.evidence import Extent
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
 from shardwise.training.rules import schedule_faults
 
-# Each part of a step, in words, and what shrinks it.
+# Each part of a step, in words.
 TIME_PARTS = {
-    "matmul": ("matmuls", "only a lower precision or more devices shorten them"),
-    "attention": ("attention", "only shorter sequences or more devices shorten it"),
-    "small": ("small operators", "fused kernels or sequence_parallel shorten them"),
-    "host": ("waiting for the host", "a larger micro_batch, or less tp and cp, keeps the device fed"),
-    "recompute": ("recompute", "freeing memory with more pp, tp or zero would allow less"),
-    "tp": ("tp traffic", "tp_overlap or less tp shortens it"),
-    "cp": ("cp traffic", "less cp, or the other cp_mode, shortens it"),
-    "ep": ("expert traffic", "keeping ep * etp inside a node shortens it"),
-    "pp": ("pipeline sends", "less vpp or pp shortens them"),
-    "bubble": ("pipeline bubble", "more vpp, more micro-batches or better balanced stages shrink it"),
-    "dp": ("dp traffic", "more work a step, more pp or a faster network hides it"),
-    "optimizer": ("optimizer", "a higher zero stage or a larger global_batch makes it matter less"),
-    "overhead": ("stragglers and overhead", "a larger global_batch makes the fixed part matter less"),
+    "matmul": "matmuls",
+    "attention": "attention",
+    "small": "small operators",
+    "host": "waiting for the host",
+    "recompute": "recompute",
+    "tp": "tp traffic",
+    "cp": "cp traffic",
+    "ep": "expert traffic",
+    "pp": "pipeline sends",
+    "bubble": "pipeline bubble",
+    "dp": "dp traffic",
+    "optimizer": "optimizer",
+    "overhead": "stragglers and overhead",
 }
 _USEFUL = ("matmul", "attention")
 _NOTABLE_SHARE = 0.1
-MEMORY_MARGIN = 0.03  # of a device's memory: about the error of the best-measured runs' allocated peak
 
 
 def bottleneck(breakdown_s: Mapping[str, float]) -> str:
@@ -36,17 +36,55 @@ def bottleneck(breakdown_s: Mapping[str, float]) -> str:
     return max(breakdown_s, key=breakdown_s.__getitem__)
 
 
+def remedy(part: str, layout: Layout, devices_per_node: int) -> str:
+    """What would shrink a part of the step, of the things that the layout does not do already."""
+    tp, pp = layout.tp > 1, layout.pp > 1
+    options = {
+        "matmul": {"fp8": layout.precision != "fp8", "more devices": True},
+        "attention": {
+            "flash attention": layout.attention != "flash",
+            "shorter sequences": True,
+            "more devices": True,
+        },
+        "small": {"sequence_parallel": tp and not layout.sequence_parallel, "more fused kernels": True},
+        "host": {"a larger micro_batch": True, "less tp": tp, "less cp": layout.cp > 1},
+        "recompute": {"more memory, or sharding that frees some": True},
+        "tp": {"tp_overlap": not layout.tp_overlap, "less tp": True},
+        "cp": {"less cp": True, "the other cp_mode": True},
+        "ep": {
+            "ep * etp inside a node": layout.ep * layout.etp > devices_per_node,
+            "less etp": layout.etp > 1,
+            "less ep": layout.ep > 1,
+        },
+        "pp": {"less vpp": layout.vpp > 1, "a faster network": True},
+        "bubble": {"more vpp": layout.schedule != "dualpipev", "more micro-batches": True, "less pp": pp},
+        "dp": {
+            "dp_overlap": not layout.dp_overlap,
+            "a lower zero": layout.zero > 1,
+            "a larger global_batch": True,
+        },
+        "optimizer": {"zero 1": not layout.zero, "a larger global_batch": True},
+        "overhead": {"a larger global_batch": True},
+    }
+    return f"{' or '.join(name for name, open_ in options[part].items() if open_)} would help"
+
+
 def caveats(job: Job, layout: Layout, calibration: Calibration, needed_gib: float) -> Iterator[str]:
-    device = job.cluster.device
+    device, evidence = job.cluster.device, calibration.train
     yield from (f"{fault} This is what it would gain." for fault in schedule_faults(job, layout))
-    if (1 - MEMORY_MARGIN) * device.hbm_gib < needed_gib <= device.hbm_gib:
+    if (1 - evidence.memory_margin_for(job.framework.name)) * device.hbm_gib < needed_gib <= device.hbm_gib:
         yield (
             f"Memory is tight: {needed_gib:.1f} of {device.hbm_gib:g} GiB are needed, which is within the "
             "estimate's error."
         )
-    if not calibration.has_runs_on(device):
-        yield f"No training run on {device.name} was measured, so the range is wider."
+    yield from evidence.gaps(job.framework.name, device.name, extent(job, layout))
+    if instead := job.framework.ports.get(device.device_class):
+        yield f"{job.framework.name} runs on {device.name} through its port; use --framework {instead}."
     if job.model.moe:
         yield "Routing is taken to be even; a skewed router costs more time and memory."
-    if layout.schedule in ("gpipe", "zero-bubble", "dualpipev"):
-        yield f"No measured run used the {layout.schedule} schedule."
+
+
+def extent(job: Job, layout: Layout) -> Extent:
+    """The settings of a run that are held against those of the measured ones."""
+    sizes = {name: getattr(layout, name) for name in ("tp", "pp", "cp", "ep", "schedule", "precision")}
+    return {"devices": job.cluster.devices, "seq_len": job.seq_len, **sizes}

@@ -9,7 +9,7 @@ from shardwise.training.balance import balance
 from shardwise.training.blocks import Machine
 from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
-from shardwise.training.memory import StageMemory, stage_memory
+from shardwise.training.memory import Allocator, StageMemory, stage_memory
 from shardwise.training.stages import default_split
 from shardwise.training.state import State
 from shardwise.training.step import step_for
@@ -25,6 +25,7 @@ class Fitter:
     machine: Machine
     costs: LayerCosts
     state: State
+    allocator: Allocator
     capacity_bytes: float
     pinned_split: tuple[int, ...] | None
 
@@ -86,14 +87,16 @@ class Fitter:
         return self.needed_bytes(layout) <= self.capacity_bytes
 
     def needed_bytes(self, layout: Layout) -> float:
-        return max(stage.needed for stage in stage_memory(self.machine, layout, self.costs, self.state))
+        return max(
+            map(self.allocator.needed_bytes, stage_memory(self.machine, layout, self.costs, self.state))
+        )
 
     def shifted(self, layout: Layout) -> Layout | None:
         """The layout with layers moved from stages that overflow to those with room, if that makes it fit."""
         limits = [float(len(self.costs.kind_of))] * layout.pp
         for attempt in range(_SHIFT_TRIES + 1):
             stages = stage_memory(self.machine, layout, self.costs, self.state)
-            if all(stage.needed <= self.capacity_bytes for stage in stages):
+            if all(self.allocator.needed_bytes(stage) <= self.capacity_bytes for stage in stages):
                 return layout
             held = layout.by_stage(layout.stage_layers)
             limits = list(map(min, limits, map(self._layers_that_fit, stages, held)))
@@ -107,7 +110,7 @@ class Fitter:
         """Judged from what each of the stage's layers takes now."""
         layer = self.costs.commonest
         layer_bytes = self.state.bytes_for(layer.dense_parameters, layer.expert_parameters)
-        return layers + (self.capacity_bytes - stage.needed) // (
+        return layers + (self.capacity_bytes - self.allocator.needed_bytes(stage)) // (
             layer_bytes + stage.activations / max(1, layers)
         )
 

@@ -1,6 +1,7 @@
 """What each training framework can run, and how it holds its tensors."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from shardwise.training.layout import CpMode, Recompute, Schedule
@@ -28,6 +29,9 @@ class Framework:
     uneven_stages: bool = True
     empty_chunks: bool = False  # between the first and the last
     compiles: bool = False
+    ports: Mapping[str, str] = field(
+        default_factory=dict, hash=False
+    )  # what stands in for it, by device class
     deepep_classes: tuple[str, ...] = ()  # device classes on which it can dispatch tokens with DeepEP
 
     # Its defaults.
@@ -38,7 +42,9 @@ class Framework:
 
     # How it holds and computes things.
     fp32_weights: bool = False  # the optimizer updates fp32 weights, which are cast for each use
-    fused: bool = True  # norms, activations and RoPE are single kernels without `compile`
+    fused_norms: bool = True  # norms and RoPE are single kernels even without `compile`
+    fused_activation: bool = True
+    portable_attention: bool = False  # it calls PyTorch's attention, which is not tuned for each device
     selective: Literal["modules", "operators"] = "modules"  # see `blocks.py`
     pads_vocab: bool = False  # to a multiple of 128 * tp
     reduce_bytes: int = 4  # of a gradient on the wire, under 16-bit compute
@@ -56,6 +62,7 @@ _MEGATRON = Framework(
     hybrid_zero_stages=(1, 3),
     tp_overlap=True,
     free_etp=True,
+    ports={"ascend": "mindspeed"},
     deepep_classes=("hopper", "blackwell"),
     empty_chunks=True,
     zero=1,
@@ -74,6 +81,7 @@ FRAMEWORKS: dict[str, Framework] = {
             zero_stages=(0, 1),
             hybrid_zero_stages=(),
             deepep_classes=(),
+            ports={},
             dualpipev_dp_overlap=False,
             recomputes_by_stage=True,
             repeats_kv_heads=True,
@@ -87,7 +95,9 @@ FRAMEWORKS: dict[str, Framework] = {
             compiles=True,
             zero=3,
             fp32_weights=True,
-            fused=False,
+            fused_norms=False,
+            fused_activation=False,
+            portable_attention=True,
             reduce_bytes=2,
             logit_bytes=12,  # an fp32 log-softmax, its gradient, and the gradient of its input
         ),
@@ -105,7 +115,9 @@ FRAMEWORKS: dict[str, Framework] = {
             zero=3,
             stage_split="ends",
             fp32_weights=True,
-            fused=False,
+            fused_norms=False,
+            fused_activation=False,
+            portable_attention=True,
             selective="operators",
             logit_bytes=12,
         ),
@@ -137,7 +149,7 @@ FRAMEWORKS: dict[str, Framework] = {
             uneven_stages=False,
             zero=0,
             stage_split="flops",
-            fused=False,
+            fused_activation=False,
             logit_bytes=12,
         ),
     )

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from operator import add
 from typing import NamedTuple
 
+from shardwise.costs.constants import NEWEST_YEAR
 from shardwise.costs.kernels import soft_max
 from shardwise.models.architecture import Moe
 from shardwise.models.kernels import Stream
@@ -26,6 +27,7 @@ from shardwise.training.blocks import Block, Machine, price_block, split_of
 from shardwise.training.layout import Layout
 
 _COMPILED_LOGIT_BYTES = 6
+_LOSS_FUSED_A_YEAR_AGO = 0.5
 
 
 class Cost(NamedTuple):
@@ -252,8 +254,13 @@ class LayerPricer:
         )
         return first, last, extra, logits
 
-    def _logit_bytes(self, layout: Layout) -> int:
-        return _COMPILED_LOGIT_BYTES if layout.compile else self._machine.job.framework.logit_bytes
+    def _logit_bytes(self, layout: Layout) -> float:
+        """Each year, compiled jobs have fused more of the loss too."""
+        job = self._machine.job
+        fused_share = layout.compile * _LOSS_FUSED_A_YEAR_AGO ** max(0, NEWEST_YEAR - job.year)
+        return job.framework.logit_bytes - fused_share * max(
+            0, job.framework.logit_bytes - _COMPILED_LOGIT_BYTES
+        )
 
     def _cost(self, blocks: tuple[Block, ...], input_bytes: float | None) -> Cost:
         """Blocks as one cost, bounded by the host. Without `input_bytes` they are never recomputed."""

@@ -8,6 +8,7 @@ Schedule = Literal["none", "gpipe", "1f1b", "interleaved", "zero-bubble", "dualp
 Recompute = Literal["none", "selective", "full"]
 Precision = Literal["bf16", "fp16", "fp8", "fp32"]
 CpMode = Literal["ring", "a2a"]
+GradDtype = Literal["fp32", "bf16"]
 Dispatcher = Literal["alltoall", "deepep"]
 AttentionKernel = Literal["flash", "unfused"]
 
@@ -35,6 +36,7 @@ class Layout:
     recompute_layers: int | None = None  # a stage, dealt evenly over its chunks; None is all
     attention: AttentionKernel = "flash"
     precision: Precision = "bf16"
+    grad_dtype: GradDtype = "fp32"
     compile: bool = False
     schedule: Schedule = "none"
     stage_layers: tuple[int, ...] = ()  # layers of each of the pp * vpp chunks, in the model's order

@@ -3,7 +3,9 @@
 from operator import mul
 from typing import Literal, NamedTuple
 
+from shardwise.costs.constants import Constants
 from shardwise.training.blocks import Machine
+from shardwise.training.job import Job
 from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
 from shardwise.training.schedules import in_flight
@@ -24,8 +26,6 @@ class StageMemory(NamedTuple):
     logits: float
     workspace: float  # gathered weights, a recomputed layer and gradients on their way
     allocated: float
-    cache: float  # freed blocks that the allocator keeps while there is room
-    needed: float  # of the device, once the allocator has given back all that it can
 
 
 def stage_parameters(costs: LayerCosts, layout: Layout) -> tuple[list[float], list[float]]:
@@ -40,7 +40,7 @@ def stage_parameters(costs: LayerCosts, layout: Layout) -> tuple[list[float], li
 
 
 def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> list[StageMemory]:
-    job, constants, one, other = machine.job, machine.constants, state.dense, state.expert
+    job, one, other = machine.job, state.dense, state.expert
     count, last_stage = job.micro_batches(layout), layout.stage_of(len(layout.stage_layers) - 1)
     kept_bytes = costs.kept_bytes(layout)
     peaks = in_flight(layout.schedule, layout.pp, layout.vpp, count)
@@ -57,7 +57,6 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
     held_bytes += costs.weight_grad_bytes if lasting_gradients else 0
     ends_bytes = state.gathered_bytes * costs.embedding_parameters * (1 if job.model.tied_embeddings else 2)
     end_gradient_bytes = costs.embedding_parameters * max(2, state.unreduced_bytes)
-    runtime_bytes = constants.runtime_gib * GIB
 
     stages = []
     for stage, (dense, expert) in enumerate(zip(*stage_parameters(costs, layout), strict=True)):
@@ -81,28 +80,38 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
         if stage in (0, last_stage):
             moments.append(("optimizer", gradients, 0, 0, workspace + end_gradient_bytes))
         moment, gradients, activations, logits, workspace = max(moments, key=lambda moment: sum(moment[1:]))
-        passing = activations + logits + workspace
-        allocated = weights + gradients + optimizer + passing
-        cache = constants.cache_gib * GIB + constants.cache_share * passing
-        needed = allocated + constants.fragmentation * cache + runtime_bytes
+        allocated = weights + gradients + optimizer + activations + logits + workspace
         stages.append(
-            StageMemory(
-                moment,
-                weights,
-                gradients,
-                optimizer,
-                activations,
-                logits,
-                workspace,
-                allocated,
-                cache,
-                needed,
-            )
+            StageMemory(moment, weights, gradients, optimizer, activations, logits, workspace, allocated)
         )
     return stages
 
 
-def reserved_bytes(machine: Machine, stage: StageMemory) -> float:
-    """The allocator keeps its cache until the device is full, and then gives back what it can."""
-    room = (machine.job.cluster.device.hbm_gib - machine.constants.runtime_gib) * GIB - stage.allocated
-    return stage.allocated + max(machine.constants.fragmentation * stage.cache, min(stage.cache, room))
+class Allocator(NamedTuple):
+    """From a stage's tensors to what the allocator reserves and the device needs."""
+
+    constants: Constants
+    capacity_bytes: float
+    runtime_bytes: float
+
+    def cache_bytes(self, stage: StageMemory) -> float:
+        """Freed blocks that are kept. Layers reuse each other's; the loss's and the workspace's have odd sizes."""
+        constants = self.constants
+        odd_bytes = constants.odd_cache_share * (stage.logits + stage.workspace)
+        return constants.cache_gib * GIB + constants.cache_share * stage.activations + odd_bytes
+
+    def needed_bytes(self, stage: StageMemory) -> float:
+        """Of the device, once the allocator has given back all that it can."""
+        return stage.allocated + self.constants.fragmentation * self.cache_bytes(stage) + self.runtime_bytes
+
+    def reserved_bytes(self, stage: StageMemory) -> float:
+        """The allocator keeps its cache until the device is full."""
+        cache, room = self.cache_bytes(stage), self.capacity_bytes - self.runtime_bytes - stage.allocated
+        return stage.allocated + max(self.constants.fragmentation * cache, min(cache, room))
+
+
+def allocator_for(job: Job, layout: Layout, constants: Constants) -> Allocator:
+    """Each kind of parallelism has a communicator, with buffers of its own."""
+    groups = sum(ranks > 1 for ranks in (layout.tp, layout.pp, layout.cp, layout.ep, layout.dp))
+    runtime_gib = constants.runtime_gib + groups * constants.communicator_gib
+    return Allocator(constants, job.cluster.device.hbm_gib * GIB, runtime_gib * GIB)

@@ -5,25 +5,27 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shardwise.costs.constants import Calibration
+from shardwise.errors import InputError
 from shardwise.training.estimate import Estimate, estimate
-from shardwise.training.explain import MEMORY_MARGIN
+from shardwise.training.legality import pin_fault, why_empty
 from shardwise.training.search import Search
-from shardwise.training.shortfall import leanest, smallest_cluster, why_illegal
+from shardwise.training.shortfall import largest_part, leanest, smallest_cluster
 from shardwise.training.space import Space
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ClusterPlan:
-    """One cluster at one precision. Where nothing fits, the last three fields say how near it comes."""
+    """One cluster at one precision. Where nothing fits, the last four fields say how near it comes."""
 
     device: str
     devices: int
     precision: str
-    plans: tuple[Estimate, ...]
-    layouts_considered: int
+    plans: tuple[Estimate, ...] = ()
+    layouts_considered: int = 0
     reason: str | None = None
     nearest_miss: Estimate | None = None
-    smallest_devices: int | None = None
+    smallest_devices: int | None = None  # where memory is short
+    usable_devices: int | None = None  # where no layout divides the cluster: the most of it that works
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -33,8 +35,11 @@ class Plan:
     plans: tuple[Estimate, ...]
     layouts_considered: int
     clusters: tuple[ClusterPlan, ...]
+    too_close: int = 0  # how many of the other plans the model cannot tell from the first
     why: str | None = None  # what separates the first from the second
-    baseline: Estimate | None = None  # the layout of the script or plan that the job came from
+    baseline: Estimate | None = (
+        None  # the layout of the script or plan that it came from, on the winner's cluster
+    )
     speedup: float | None = None  # of the first plan over that
     notes: tuple[str, ...] = ()
 
@@ -55,6 +60,7 @@ class Plan:
         return {
             "plans": [plan.to_dict() for plan in self.plans],
             "layouts_considered": self.layouts_considered,
+            "too_close": self.too_close,
             "why": self.why,
             "baseline": plain(self.baseline),
             "speedup": self.speedup,
@@ -65,32 +71,43 @@ class Plan:
 
 def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib: float | None) -> ClusterPlan:
     """Unless told a headroom, leave a margin for the estimate's error, where some layout allows that."""
-    job = space.job
-    device = job.cluster.device
+    job, device = space.job, space.job.cluster.device
     constants = calibration.constants(device, job.framework.name)
-    for free_gib in (MEMORY_MARGIN * device.hbm_gib, 0) if headroom_gib is None else (headroom_gib,):
-        search = Search(space, constants, free_gib)
-        if plans := tuple(estimate(job, layout, calibration) for _, layout in search.best(top)):
-            break
+    free_gib = headroom_gib or 0.0
+    if free_gib >= device.hbm_gib:
+        raise InputError(
+            f"--headroom-gib is {free_gib:g}, but {device.name} has only {device.hbm_gib:g} GiB."
+        )
     result = ClusterPlan(
-        device=device.name,
-        devices=job.cluster.devices,
-        precision=space.pins.get("precision", "bf16"),
-        plans=plans,
-        layouts_considered=search.considered,
+        device=device.name, devices=job.cluster.devices, precision=space.pins.get("precision", "bf16")
     )
-    if plans:
+    if fault := pin_fault(space):
+        return replace(result, reason=fault)
+    if fault := why_empty(space):
+        return replace(result, reason=fault, usable_devices=largest_part(space, constants, free_gib))
+
+    def searched(spare_gib: float) -> ClusterPlan:
+        search = Search(space, constants, spare_gib)
+        plans = tuple(estimate(job, layout, calibration) for _, layout in search.best(top))
+        return replace(result, plans=plans, layouts_considered=search.considered)
+
+    result = searched(
+        calibration.train.memory_margin_for(job.framework.name) * device.hbm_gib
+        if headroom_gib is None
+        else free_gib
+    )
+    if result.plans or not (layout := leanest(Search(space, constants, free_gib))):
         return result
-    layout = leanest(search)
-    miss = estimate(job, layout, calibration) if layout else None
-    room = f"{device.hbm_gib - free_gib:g} GiB"
-    reason = (
-        f"The leanest layout needs {miss.needed_gib:.1f} GiB a device, and has {room}."
-        if miss
-        else why_illegal(space)
+    miss = estimate(job, layout, calibration)
+    if headroom_gib is None and miss.fits:
+        return replace(result := searched(0), plans=result.plans or (miss,))
+    return replace(
+        result,
+        reason=f"The leanest layout needs {miss.needed_gib:.1f} GiB a device, "
+        f"and has {device.hbm_gib - free_gib:g}.",
+        nearest_miss=miss,
+        smallest_devices=smallest_cluster(space, constants, free_gib),
     )
-    smallest = smallest_cluster(space, constants, free_gib)
-    return replace(result, reason=reason, nearest_miss=miss, smallest_devices=smallest)
 
 
 def ranked(clusters: Sequence[ClusterPlan], top: int) -> tuple[Estimate, ...]:

@@ -75,6 +75,7 @@ def resolve_layout(job: Job, settings: Settings) -> Layout:
         recompute=settings.get("recompute", "full" if recompute_layers else "none"),
         attention=settings.get("attention", "unfused" if precision == "fp32" else "flash"),
         precision=precision,
+        grad_dtype=settings.get("grad_dtype", "fp32"),
         compile=settings.get("compile", False),
         schedule=schedule if pp > 1 else "none",
         stage_layers=given_split or default_split(job, min(pp * vpp, MAX_CHUNKS)),

@@ -47,6 +47,11 @@ def arithmetic_faults(job: Job, layout: Layout) -> Iterator[str]:
     yield from schedule_shape_faults(job, layout)
     if len(layout.stage_layers) != pp * vpp:
         yield f"stage_layers has {len(layout.stage_layers)} entries, but pp {pp} * vpp {vpp} is {pp * vpp}."
+    yield from split_faults(job, layout)
+
+
+def split_faults(job: Job, layout: Layout) -> Iterator[str]:
+    model = job.model
     if sum(layout.stage_layers) != len(model.layers):
         yield (
             f"stage_layers sums to {sum(layout.stage_layers)}, "
@@ -89,6 +94,8 @@ def job_faults(job: Job, layout: Layout) -> Iterator[str]:
         yield f"seq_len is {job.seq_len}, but {model.name} has {model.max_positions} learned positions."
     if layout.compile and not framework.compiles:
         yield f"{framework.name} has no compile switch; leave compile off."
+    if layout.grad_dtype == "bf16" and (framework.fp32_weights or layout.precision in ("fp16", "fp32")):
+        yield f"{framework.name} cannot keep bf16 gradients under {layout.precision}; leave grad_dtype unset."
     if layout.precision == "fp32" and layout.attention == "flash":
         yield "flash attention has no fp32 kernel; use --attention unfused."
 
@@ -205,6 +212,8 @@ def pipeline_faults(job: Job, layout: Layout) -> Iterator[str]:
             f"interleaving needs pp {pp} to divide the {count} micro-batches of a step "
             f"(global_batch {job.global_batch} / dp {layout.dp} / micro_batch {layout.micro_batch})."
         )
+    if layout.schedule == "dualpipev" and layout.dp_overlap and not job.framework.dualpipev_dp_overlap:
+        yield f"{job.framework.name} runs dualpipev without dp_overlap; use --no-dp-overlap."
     if job.framework.stage_split == "even" and not job.framework.uneven_stages and layers % pp:
         yield f"{job.framework.name} needs pp {pp} to divide the {layers} layers."
 

@@ -18,7 +18,7 @@ from shardwise.training.blocks import machine_for, routing_s, split_of
 from shardwise.training.fitting import Fitter
 from shardwise.training.layers import LayerCosts, LayerPricer
 from shardwise.training.layout import Layout
-from shardwise.training.memory import GIB
+from shardwise.training.memory import GIB, allocator_for
 from shardwise.training.space import Space
 from shardwise.training.state import State, state_for
 from shardwise.training.step import step_for, with_overheads_s
@@ -85,8 +85,9 @@ class Search:
         return self._states[key]
 
     def fitter(self, layout: Layout, costs: LayerCosts) -> Fitter:
+        allocator = allocator_for(self.space.job, layout, self.machine.constants)
         split = tuple(self.space.pins.get("stage_layers", ()))
-        return Fitter(self.machine, costs, self.state(layout), self.capacity_bytes, split)
+        return Fitter(self.machine, costs, self.state(layout), allocator, self.capacity_bytes, split)
 
     def _attention_cuts(self) -> Iterator[Node]:
         token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))

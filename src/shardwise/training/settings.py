@@ -9,7 +9,15 @@ from typing_extensions import TypedDict
 from shardwise.hardware.device import MAX_DEVICES
 from shardwise.models.architecture import MAX_LAYERS, MAX_WIDTH
 from shardwise.training.frameworks import FrameworkName
-from shardwise.training.layout import AttentionKernel, CpMode, Dispatcher, Precision, Recompute, Schedule
+from shardwise.training.layout import (
+    AttentionKernel,
+    CpMode,
+    Dispatcher,
+    GradDtype,
+    Precision,
+    Recompute,
+    Schedule,
+)
 from shardwise.validation import Amount, Counts, Items, PathText, Size, Word
 
 MAX_SEQ_LEN = 2**24
@@ -38,6 +46,7 @@ class JobSettings(TypedDict, total=False):
     global_batch: Annotated[_Batch, Field(description="Sequences in a step.")]
     vocab_size: Annotated[Size, Field(le=MAX_WIDTH, description="Replaces the model's vocabulary size.")]
     attention: Annotated[AttentionKernel, Word, Field(description="The attention kernel; flash if unset.")]
+    grad_dtype: Annotated[GradDtype, Word, Field(description="What gradients add up in; fp32 if unset.")]
     compile: Annotated[bool, Field(description="Whether torch.compile fuses the small operators.")]
     tokens: Annotated[Amount, Field(description="Tokens in the whole run, such as 15T: gives its days.")]
 
@@ -104,5 +113,5 @@ class PlanSettings(JobSettings, LayoutSettings, total=False):
     ]
     top: Annotated[Size, Field(le=100, description="How many layouts to show; 5 if unset.")]
     headroom_gib: Annotated[
-        float, Field(ge=0, le=1e6, description="Memory to leave free on each device; 3% if unset.")
+        float, Field(ge=0, le=1e6, description="Memory to leave free; the estimate's error if unset.")
     ]

@@ -1,16 +1,14 @@
-"""When nothing fits: the nearest miss, the reason, and the smallest cluster that would do."""
+"""When nothing fits: the nearest miss, and the clusters that would do."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 
 from shardwise.costs.constants import Constants
-from shardwise.training import bounds, rules
+from shardwise.training import bounds
 from shardwise.training.fitting import Fitter
 from shardwise.training.layout import Layout
 from shardwise.training.memory import GIB
-from shardwise.training.resolve import resolve_layout
 from shardwise.training.search import Search
 from shardwise.training.space import Space, divisors
 
@@ -39,37 +37,46 @@ def leanest(search: Search) -> Layout | None:
 
 
 def smallest_cluster(space: Space, constants: Constants, headroom_gib: float) -> int | None:
-    """The fewest devices, in whole nodes, on which some layout fits."""
-    job = space.job
+    """The fewest devices on which some layout fits: double until one does, then look below that."""
+    job, pins = space.job, space.pins
     room_bytes = (job.cluster.device.hbm_gib - headroom_gib - constants.runtime_gib) * GIB
     if room_bytes <= 0:
         return None
     fewest = sum(job.parameters) * _LEAST_STATE_BYTES / room_bytes
-    for devices in _cluster_sizes(job.cluster.devices_per_node):
-        if devices >= fewest and devices != job.cluster.devices:
-            resized = replace(job, cluster=replace(job.cluster, devices=devices))
-            search = Search(Space(resized, space.pins), constants, headroom_gib)
-            for _, fitter, layout in _frugal(search, search.capacity_bytes):
-                if any(any(fitter.fitted(whole)) for whole in _finished(search, fitter, layout)):
-                    return devices
-    return None
+    node, pinned = job.cluster.devices_per_node, pins.get("tp", 1) * pins.get("pp", 1) * pins.get("cp", 1)
+    sizes = [size for size in _cluster_sizes(node, math.lcm(node, pinned)) if size >= fewest]
+    doubled = (size for size in sizes if size < node or (size // math.lcm(node, pinned)).bit_count() == 1)
+    enough = next((size for size in doubled if _fits_on(size, space, constants, headroom_gib)), None)
+    if enough is None:
+        return None
+    below = (size for size in sizes if enough / 2 < size < enough)
+    return next((size for size in below if _fits_on(size, space, constants, headroom_gib)), enough)
 
 
-def why_illegal(space: Space) -> str:
-    """Why a space is empty: a fault of the pinned settings themselves, or else of their plainest layout."""
-    job = space.job
-    layout = resolve_layout(job, space.pins)
-    fault = next(chain(rules.job_faults(job, layout), rules.schedule_faults(job, layout)), None)
-    return fault or rules.refusal(job, layout) or "No layout agrees with all the given settings."
+def largest_part(space: Space, constants: Constants, headroom_gib: float) -> int | None:
+    """The most of a cluster's nodes, down to half, on which some layout fits."""
+    devices, node = space.job.cluster.devices, space.job.cluster.devices_per_node
+    step = 1 if devices <= node else node * max(1, 2 ** ((devices // node).bit_length() - 7))
+    sizes = range((devices - 1) // step * step, max(0, devices // 2 - 1), -step)
+    return next((size for size in sizes if _fits_on(size, space, constants, headroom_gib)), None)
 
 
-def _cluster_sizes(node: int) -> Iterator[int]:
-    """Parts of a node, every count of nodes up to 16, and from there four counts for each doubling."""
+def _fits_on(devices: int, space: Space, constants: Constants, headroom_gib: float) -> bool:
+    job = replace(space.job, cluster=replace(space.job.cluster, devices=devices))
+    search = Search(Space(job, space.pins), constants, headroom_gib)
+    options = _frugal(search, search.capacity_bytes)
+    return any(
+        any(fitter.fitted(whole)) for _, fitter, each in options for whole in _finished(search, fitter, each)
+    )
+
+
+def _cluster_sizes(node: int, unit: int) -> Iterator[int]:
+    """Parts of a node, every count of units up to 16, and from there four counts for each doubling."""
     yield from divisors(node)[:-1]
-    nodes = 1
-    while nodes * node <= MAX_SUGGESTED_DEVICES:
-        yield nodes * node
-        nodes += 1 if nodes < 16 else 2 ** (nodes.bit_length() - 3)
+    units = 1
+    while units * unit <= MAX_SUGGESTED_DEVICES:
+        yield units * unit
+        units += 1 if units < 16 else 2 ** (units.bit_length() - 3)
 
 
 def _frugal(search: Search, limit_bytes: float = math.inf) -> Iterator[tuple[float, Fitter, Layout]]:
@@ -79,6 +86,8 @@ def _frugal(search: Search, limit_bytes: float = math.inf) -> Iterator[tuple[flo
         search.space.job, {"micro_batch": 1, "tp_overlap": False, "sequence_parallel": True, **pins}
     )
     for attention in space.attention_cuts():
+        if bounds.least_input_bytes(search.machine, attention) > limit_bytes:
+            continue
         for cut in space.expert_cuts(attention):
             for grid in space.grids(cut):
                 for sharded in space.shardings(grid):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from typing import Any, TypeVar
 
 from shardwise.training import rules
@@ -18,6 +18,7 @@ from shardwise.training.settings import MAX_CHUNKS, MAX_STAGES, Settings
 Choice = TypeVar("Choice")
 
 MAX_MICRO_BATCH = 256
+_STEPS = ("experts", "grid", "state", "recompute", "pipeline")
 
 
 @cache
@@ -32,6 +33,9 @@ class Space:
 
     job: Job
     pins: Settings
+    refusals: dict[int, str] = field(
+        default_factory=dict, repr=False, compare=False
+    )  # the first of each step
     _known: dict[Hashable, list[dict[str, Any]]] = field(default_factory=dict, repr=False, compare=False)
 
     def attention_cuts(self) -> Iterator[Layout]:
@@ -42,6 +46,7 @@ class Space:
             dp=0,  # until `grids` fixes the shape
             precision=precision,
             attention=pins.get("attention", "unfused" if precision == "fp32" else "flash"),
+            grad_dtype=pins.get("grad_dtype", "fp32"),
             compile=pins.get("compile", False),
         )
         if any(rules.job_faults(job, base)):
@@ -90,7 +95,8 @@ class Space:
         ranks = self.job.cluster.devices // (layout.tp * layout.cp)
         options = ({"pp": pp, "dp": dp} for pp, dp in self._pipelines_and_replicas(ranks))
         key = ("grid", ranks, layout.micro_batch, layout.ep * layout.etp)
-        return self._legal(layout, options, [rules.grid_faults], key)
+        grids = self._legal(layout, options, [rules.grid_faults], key)
+        return (grid for grid in grids if any(self.pipelines(grid))) if self._pins_pipeline else grids
 
     def shardings(self, layout: Layout) -> Iterator[Layout]:
         """zero and shard_size. Overlapping dp traffic costs nothing, so it is on wherever it can be."""
@@ -121,12 +127,15 @@ class Space:
     def recomputes(self, layout: Layout) -> Iterator[Layout]:
         """The kind of recompute. How many layers it takes is settled with the stages."""
         layers = self.pins.get("recompute_layers")
-        kinds = self._open("recompute", self.job.framework.recompute if layers is None else ("full",))
+        layers = None if (layers or 0) >= len(self.job.model.layers) else layers
+        kinds = self._open(
+            "recompute", self.job.framework.recompute if "recompute_layers" not in self.pins else ("full",)
+        )
         options = (
             {"recompute": kind if layers != 0 else "none", "recompute_layers": layers or None}
             for kind in kinds
         )
-        return self._legal(layout, options, [rules.recompute_faults], "recompute")
+        return self._legal(layout, options, [rules.recompute_faults], ("recompute",))
 
     def pipelines(self, layout: Layout, only: Schedule | None = None) -> Iterator[Layout]:
         """The schedule and vpp."""
@@ -144,15 +153,26 @@ class Space:
             {"schedule": schedule, "vpp": vpp, **(folded if schedule == "dualpipev" else {})}
             for schedule in self._open("schedule", job.framework.schedules if pp > 1 else ("none",))
             for vpp in self._open("vpp", chunks.get(schedule, [1]))
-            if only in (None, schedule) and (not split or len(split) == pp * vpp)
+            if only in (None, schedule)
+            and (vpp == 1 or schedule in chunks or "schedule" in self.pins)
+            and (not split or len(split) == pp * vpp)
         )
         groups = [
-            rules.schedule_shape_faults,
             rules.schedule_faults,
+            rules.schedule_shape_faults,
             rules.pipeline_faults,
             rules.recompute_faults,
         ]
-        return self._legal(layout, options, groups, ("pipeline", pp, job.micro_batches(layout), only))
+        return self._legal(
+            layout,
+            options,
+            groups,
+            ("pipeline", pp, job.micro_batches(layout), only, layout.recompute_layers),
+        )
+
+    @property
+    def _pins_pipeline(self) -> bool:
+        return not self.pins.keys().isdisjoint(("schedule", "vpp", "stage_layers"))
 
     def _pipelines_and_replicas(self, ranks: int) -> Iterator[tuple[int, int]]:
         for pp in self._divisors("pp", ranks):
@@ -180,13 +200,16 @@ class Space:
         layout: Layout,
         options: Iterable[dict[str, Any]],
         groups: Sequence[Callable[[Job, Layout], Iterator[str]]],
-        key: Hashable,
+        key: tuple[Any, ...],
     ) -> Iterator[Layout]:
         """The options that break none of the rules. `key` holds all of the layout that this depends on."""
         if key not in self._known:
-            self._known[key] = [
-                option
-                for option in options
-                if not any(any(faults(self.job, layout.but(**option))) for faults in groups)
-            ]
+            self._known[key] = legal = []
+            for option in options:
+                changed = layout.but(**option)
+                if fault := next(chain.from_iterable(faults(self.job, changed) for faults in groups), None):
+                    if key[0] != "pipeline" or changed.pp > 1:
+                        self.refusals.setdefault(_STEPS.index(key[0]), fault)
+                else:
+                    legal.append(option)
         return (layout.but(**option) for option in self._known[key])

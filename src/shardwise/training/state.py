@@ -40,8 +40,8 @@ def state_for(machine: Machine, layout: Layout) -> State:
     """In a pipeline even ZeRO 2 and 3 keep whole weights and gradients for all of a step."""
     framework, zero = machine.job.framework, layout.zero
     compute_bytes = FP32_BYTES if layout.precision == "fp32" else 2
-    # Under fp16, gradients stay in 16 bits, and the optimizer keeps an fp32 copy of its share.
-    scaled = layout.precision == "fp16" and not framework.fp32_weights
+    # Where gradients stay in 16 bits, as under fp16, the optimizer keeps an fp32 copy of its share.
+    scaled = (layout.precision == "fp16" or layout.grad_dtype == "bf16") and not framework.fp32_weights
     gradient_bytes = 2 if scaled else FP32_BYTES
     reduce_bytes = min(gradient_bytes, max(compute_bytes, framework.reduce_bytes))
     optimizer_bytes = _ADAM_BYTES + FP32_BYTES * (

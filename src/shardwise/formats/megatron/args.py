@@ -139,10 +139,5 @@ def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
         yield "The flex dispatcher needs the DeepEP library; without it, plan with --dispatcher alltoall."
     if quoted := [name for name, words in flags.values.items() if not all(map(_BARE.fullmatch, words))]:
         yield f"The values of {listed(quoted)} are quoted, so pass the file through xargs, not $(cat ...)."
-    if layout.schedule == "dualpipev" and layout.dp_overlap:
-        yield (
-            "MindSpeed's own DualPipeV scripts leave out --overlap-grad-reduce; if your release refuses it, "
-            "plan again with dp_overlap off."
-        )
     if "load" in flags and flags.first("ckpt-format") == "torch" and "enable-hf2mg-convert" not in flags:
         yield "A checkpoint in the torch format loads only into the layout that saved it; convert it first."

@@ -86,6 +86,7 @@ _MINDSPEED_LAYOUT = _names("""
     schedules-method use-ascend-mc2
 """)
 LAYOUT = _MINDSPEED_LAYOUT | _names("""
+    grad-reduce-in-bf16
     account-for-embedding-in-pipeline-split account-for-loss-in-pipeline-split attention-backend bf16
     checkpoint-activations context-parallel-size cp-comm-type data-parallel-sharding-strategy
     decoder-first-pipeline-num-layers decoder-last-pipeline-num-layers expert-model-parallel-size
@@ -141,7 +142,7 @@ _MEGATRON_EXTRAS = (
     ("", _DP, "ddp-bucket-size ddp-num-buckets ddp-pad-buckets-for-high-nccl-busbw no-align-param-gather"),
     ("", _DP, "no-align-grad-reduce suggested-communication-unit-size"),
     ("", (*_TP, "micro_batch", "cp"), "tp-comm-overlap-cfg tp-comm-bootstrap-backend"),
-    (_LESS_MEMORY, (), "grad-reduce-in-bf16 mtp-use-repeated-layer"),
+    (_LESS_MEMORY, (), "mtp-use-repeated-layer"),
     (_LESS_MEMORY, ("precision",), "fp16-lm-cross-entropy"),
     (_LESS_MEMORY, _ZERO, "use-precision-aware-optimizer main-grads-dtype main-params-dtype exp-avg-dtype"),
     (_LESS_MEMORY, _ZERO, "exp-avg-sq-dtype megatron-fsdp-main-params-dtype megatron-fsdp-main-grads-dtype"),

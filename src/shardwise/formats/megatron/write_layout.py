@@ -32,6 +32,7 @@ def layout_flags(job: Job, layout: Layout, kept: Flags, old: Flags) -> Values:
         "micro-batch-size": layout.micro_batch,
         "global-batch-size": job.global_batch,
         **_precision(job, layout, kept, old),
+        "grad-reduce-in-bf16": layout.grad_dtype == "bf16",
         "tensor-model-parallel-size": layout.tp,
         "sequence-parallel": layout.sequence_parallel,
         **(_tp_overlap(job, kept) if layout.tp_overlap else {}),

@@ -1,0 +1,66 @@
+"""The function behind `shardwise calibrate`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Unpack
+
+from pydantic import Field
+
+from shardwise.calibration.results import Calibrated
+from shardwise.errors import InputError, flag
+from shardwise.formats.calibration import load_calibration, save_calibration
+from shardwise.formats.table import write_table
+from shardwise.serving.settings import DeploymentSettings
+from shardwise.validation import PathText, Size, validate
+
+__all__ = ["Calibrated", "calibrate"]
+
+
+class Described(DeploymentSettings, total=False):
+    """What a file of measurements may leave unsaid."""
+
+    model: Annotated[str, PathText, Field(description="The MODEL that a benchmark ran.")]
+    ranks: Annotated[Size, Field(description="Of an nccl-tests log that does not list them.")]
+    nodes: Annotated[Size, Field(description="Of such a log; as few as hold the ranks if unset.")]
+
+
+def calibrate(
+    files: Sequence[str | Path] | str | Path,
+    *,
+    output: str | Path | None = None,
+    models: str | Path | None = None,
+    calibration: str | Path | None = None,
+    from_priors: bool = False,
+    held_out: str | Path | None = None,
+    progress: Callable[[str], None] | None = None,
+    **settings: Unpack[Described],
+) -> Calibrated:
+    """Fit the constants to measurements, starting from `calibration` or the shipped one.
+
+    `settings` fill the cells that the files leave empty. `progress` hears of each stage.
+    """
+    from shardwise.calibration import measurements, pipeline  # they import NumPy, which planning does without
+
+    if from_priors and calibration is not None:
+        raise InputError("--from-priors starts from no calibration, so it cannot go with --calibration.")
+    paths = [Path(each) for each in ([files] if isinstance(files, str | Path) else files)]
+    if output is not None and (
+        Path(output).is_dir() or any(Path(output).resolve() == path.resolve() for path in paths)
+    ):
+        raise InputError(f"--output {output} is a folder or one of the inputs; name a new file.")
+    given = {name: str(value) for name, value in validate(Described, settings, flag).items()}
+    start = None if from_priors else load_calibration(calibration)
+    found = measurements.gather(paths, None if models is None else Path(models), given, pooled=from_priors)
+    fitted, result = pipeline.calibrate(found, start, progress or (lambda _: None))
+    if not result.figures:
+        raise InputError(f"No run is left to fit. {result.notes[-1]}")
+    notes = list(result.notes)
+    for job, rows in result.held_out.items() if held_out is not None else ():
+        write_table(
+            Path(held_out or "") / f"{job}.csv", list(dict.fromkeys(key for row in rows for key in row)), rows
+        )
+    if output is not None:
+        save_calibration(fitted, Path(output))
+        notes.append(f"Saved {output}; pass it to any command as --calibration.")
+    return replace(result, notes=tuple(notes))

@@ -1,0 +1,165 @@
+"""Calibrating: kernels and collectives first, and then whole runs settle only what those cannot show."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+from typing import Any
+
+from shardwise.calibration import trust
+from shardwise.calibration.fit import Fit, Observation, misses
+from shardwise.calibration.jobs import SERVING, TRAINING, Misses, Runs
+from shardwise.calibration.kernel_tables import LASTING
+from shardwise.calibration.measurements import Measurements
+from shardwise.calibration.results import Calibrated, Figure
+from shardwise.costs.constants import Calibration
+
+_FOLDS = 5
+_WILD = math.log(2)  # a run is wild if it misses so much more than its fellows, and four times their scatter
+_SAY = {"bursts": 200, "lasting": 5, "runs": 12}  # independent measurements that one source is worth
+
+
+@dataclass(slots=True)
+class _Progress:
+    calibration: Calibration
+    local: bool
+    tell: Callable[[str], None]
+    notes: list[str]
+    figures: list[Figure] = field(default_factory=list)
+    unpinned: set[str] = field(default_factory=set)
+    held_out: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+
+
+def calibrate(
+    found: Measurements, start: Calibration | None, tell: Callable[[str], None]
+) -> tuple[Calibration, Calibrated]:
+    """Refine `start` for one cluster; or, without one, fit measurements from many sources to the priors."""
+    state = _Progress(start or Calibration(), start is not None, tell, list(found.notes))
+    _fit_kernels(state, [each for each in found.kernels if each.kind not in LASTING], "bursts")
+    _fit_kernels(state, [each for each in found.kernels if each.kind in LASTING], "lasting")
+    _fit_runs(state, TRAINING, found.training)
+    _fit_runs(state, SERVING, found.serving)
+    return state.calibration, Calibrated(
+        figures=tuple(state.figures),
+        unpinned=tuple(sorted(state.unpinned)),
+        notes=tuple(state.notes),
+        held_out=state.held_out,
+    )
+
+
+def _folds(state: _Progress, groups: Sequence[str]) -> list[str]:
+    """Whole sources are left out where there are many; of one user's rows, every fifth."""
+    return (
+        list(groups)
+        if not state.local and len(set(groups)) > 1
+        else [str(row % _FOLDS) for row in range(len(groups))]
+    )
+
+
+def _fit_kernels(state: _Progress, seen: list[Observation], stage: str) -> None:
+    if not seen:
+        return
+    state.tell(f"Fitting {len(seen):,} kernel and collective times")
+    seen = [
+        replace(each, fold=fold)
+        for each, fold in zip(seen, _folds(state, [each.group for each in seen]), strict=True)
+    ]
+    fit = Fit(state.calibration, seen, _SAY[stage], state.local)
+    before = fit.misses
+    fit.improve(6)
+    held_out = fit.misses.copy()
+    for fold in {each.fold for each in seen}:
+        rows = [row for row, each in enumerate(seen) if each.fold == fold]
+        held_out[rows] = misses(fit.without(fold), [seen[row] for row in rows])
+    state.figures += _figures(
+        ((each.kind, each.group) for each in seen), zip(before, fit.misses, held_out, strict=True)
+    )
+    state.calibration = fit.calibration
+    state.unpinned.update(fit.unpinned())
+
+
+def _fit_runs(state: _Progress, job: Runs, labelled: Sequence[tuple[Any, dict[str, str]]]) -> None:
+    if not labelled:
+        return
+    state.tell(f"Predicting {len(labelled):,} runs")
+    before = [job.misses(run, job.predict(run, state.calibration)) for run, _ in labelled]
+    kept = _tame(state, before, [row["id"] for _, row in labelled]) if state.local else range(len(labelled))
+    if not kept:
+        return
+    folds = _folds(state, [labelled[index][0].source for index in kept])
+    runs = [replace(labelled[index][0], fold=fold) for index, fold in zip(kept, folds, strict=True)]
+
+    state.tell(f"Fitting {len(runs):,} runs")
+    fit = Fit(state.calibration, job.observe(runs, state.calibration), _SAY["runs"], state.local)
+    for turn, rounds in enumerate(job.rounds):
+        if turn:
+            fit.observe(job.observe(runs, fit.calibration))
+        fit.improve(rounds)
+
+    state.tell("Leaving each part out in turn")
+    fitted, without = fit.calibration, {fold: fit.without(fold) for fold in set(folds)}
+    after = [job.misses(run, job.predict(run, fitted)) for run in runs]
+    predictions = [dict(job.predict(run, without[run.fold])) for run in runs]
+    unseen = list(map(job.misses, runs, predictions))
+    trials, earlier = list(map(job.trial, runs, unseen)), getattr(fitted, job.job)
+
+    def evidence(trials: Sequence[trust.Trial]) -> Any:
+        return trust.local_evidence(earlier, trials) if state.local else trust.pooled_evidence(trials)
+
+    # A left-out prediction's range, too, comes from the other folds alone.
+    others, (figure, low, high) = (
+        {fold: evidence([each for each in trials if each.fold != fold]) for fold in without},
+        job.ranged,
+    )
+    for trial, predicted in zip(trials, predictions, strict=True):
+        spread = 1 + others[trial.fold].spread_for(trial.stack, trial.device)
+        predicted |= {low: predicted[figure] / spread, high: predicted[figure] * spread}
+    state.held_out[job.job] = [
+        {**labelled[index][1], **{f"predicted_{name}": value for name, value in predicted.items()}}
+        for index, predicted in zip(kept, predictions, strict=True)
+    ]
+    three = [
+        (run, before[index], now, held)
+        for run, index, now, held in zip(runs, kept, after, unseen, strict=True)
+    ]
+    names = [
+        (name, run.source, (first[name], now[name], held[name]))
+        for run, first, now, held in three
+        for name in first.keys() & now.keys() & held.keys()
+    ]
+    state.figures += _figures(((name, source) for name, source, _ in names), (each for _, _, each in names))
+    state.calibration = replace(fitted, **{job.job: evidence(trials)})
+    state.unpinned.update(fit.unpinned())
+
+
+def _tame(state: _Progress, before: Sequence[Misses], names: Sequence[str]) -> list[int]:
+    """The runs that are not wild. With fewer than three to compare, only a fivefold miss is."""
+    wild: dict[int, tuple[str, float]] = {}
+    for figure in {name for each in before for name in each} - {"ttft_ms"}:
+        values = {index: each[figure] for index, each in enumerate(before) if figure in each}
+        centre, limit = 0.0, math.log(5)
+        if len(values) > 2:
+            centre = median(values.values())
+            limit = max(_WILD, 4 * median(abs(miss - centre) for miss in values.values()))
+        wild |= {index: (figure, miss) for index, miss in values.items() if abs(miss - centre) > limit}
+    state.notes += [
+        f"Left out run {names[index]}: its {figure} is {math.exp(-miss):.2g} times the prediction, "
+        "unlike the others'; check its settings and units."
+        for index, (figure, miss) in sorted(wild.items())
+    ]
+    return [index for index in range(len(before)) if index not in wild]
+
+
+def _typical(kind: str, errors: Sequence[float]) -> float:
+    return median(errors) if kind == "ttft_ms" else fmean(errors)
+
+
+def _figures(labels: Iterable[tuple[str, str]], triples: Iterable[Sequence[float]]) -> list[Figure]:
+    grouped = defaultdict(list)
+    for label, triple in zip(labels, triples, strict=True):
+        grouped[label].append([min(1.0, abs(math.expm1(miss))) for miss in triple])
+    return [
+        Figure(kind, source, len(errors), *(_typical(kind, column) for column in zip(*errors, strict=True)))
+        for (kind, source), errors in sorted(grouped.items())
+    ]

@@ -1,0 +1,130 @@
+"""What every table of runs has in common: its rows' cells, and the comparison that is made of it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from statistics import mean
+from typing import Any, Generic, Protocol, TypeVar
+
+from shardwise.errors import InputError
+from shardwise.formats.table import Table
+from shardwise.hardware.catalogue import load_device
+from shardwise.models.catalogue import load_model
+from shardwise.validation import Schema, validate
+
+Cell = str | float | bool | None
+Predicted = Mapping[str, float]
+
+LABELS = ("id", "source", "sweep", "note", "model")
+_TEXT = (
+    "device",
+    "prefill_device",
+    "engine_version",
+    "stage_layers",
+    "source",
+    "model",
+)  # where a point is no decimal point
+
+
+class Sourced(Protocol):
+    @property
+    def source(self) -> str: ...
+    @property
+    def measured(self) -> Mapping[str, object]: ...
+
+
+Run = TypeVar("Run", bound=Sourced)
+Item = TypeVar("Item")
+Errors = TypeVar("Errors")
+
+
+class Rows:
+    """A table's rows as checked values. Each model and device is read once."""
+
+    def __init__(self, table: Table, path: Path, models: Path | None, required: Sequence[str]) -> None:
+        if models and not models.is_dir():
+            raise InputError(f"--models {models}: no such folder.")
+        self.table = table
+        if missing := [name for name in required if name not in self.table.columns]:
+            raise InputError(f"{path}: add the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
+        self._required = required
+        self.model, self.device = cache(lambda name: load_model(name, models)), cache(load_device)
+
+    def each(self, run_of: Callable[["Rows", dict[str, str]], Item]) -> Iterator[Item | InputError]:
+        """Each row as a run, or the reason why it is none."""
+        for row in self.table.rows:
+            try:
+                if missing := [name for name in self._required if not row[name]]:
+                    raise InputError(f"{' and '.join(missing)} must not be empty.")
+                yield run_of(self, row)
+            except InputError as error:
+                yield error
+
+    def settings(self, row: Mapping[str, str], schema: type[Schema], names: Iterable[str]) -> Schema:
+        cells = {
+            name: row[name] if name in _TEXT else self.table.number(row[name])
+            for name in names
+            if row.get(name)
+        }
+        return validate(schema, cells, str)
+
+    def measurements(self, row: Mapping[str, str], schema: type[Schema]) -> Schema:
+        """A cell such as n/a or OOM is no measurement, and no reason to withhold a prediction."""
+        names = [name for name in schema.__annotations__ if name in row]
+        return self.settings(row, schema, (name for name in names if not _is_remark(name, row[name])))
+
+
+def _is_remark(name: str, cell: str) -> bool:
+    return name.endswith(("_s", "_ms", "_gib")) and not any(digit in cell for digit in "123456789")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Comparison(Generic[Errors]):
+    columns: tuple[str, ...]
+    rows: tuple[dict[str, Cell], ...]  # the table's own cells as text, and the added ones
+    errors: tuple[Errors, ...]  # for each source that has measurements
+    unanswered: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return asdict(self)
+
+
+def compare(
+    table: Table,
+    runs: Iterable[Run | InputError],
+    added: Sequence[str],
+    predict: Callable[[Run], Predicted],
+    errors: Callable[[str, Sequence[tuple[Run, Predicted]]], Errors],
+) -> Comparison[Errors]:
+    """`predict` gives the `added` values, which become columns with `predicted_` before their names."""
+    blank: dict[str, Cell] = dict.fromkeys([*(f"predicted_{name}" for name in added), "error"])
+    rows: list[dict[str, Cell]] = []
+    by_source = defaultdict(list)
+    for row, run in zip(table.rows, runs, strict=True):
+        try:
+            if isinstance(run, InputError):
+                raise run
+            predicted = predict(run)
+        except InputError as error:
+            rows.append({**row, **blank, "error": str(error)})
+            continue
+        rows.append({**row, **blank, **{f"predicted_{name}": value for name, value in predicted.items()}})
+        by_source[run.source].append((run, predicted))
+    return Comparison(
+        columns=tuple(dict.fromkeys((*table.columns, *blank))),
+        rows=tuple(rows),
+        errors=tuple(
+            errors(source, pairs)
+            for source, pairs in sorted(by_source.items())
+            if any(run.measured.keys() - {"memory_stage", "memory_kind", "stat"} for run, _ in pairs)
+        ),
+        unanswered=sum(row["error"] is not None for row in rows),
+    )
+
+
+def average(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return float(mean(listed)) if listed else None

@@ -1,0 +1,119 @@
+"""A table of training runs, and predictions beside it. A run need not obey its framework's rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from shardwise.calibration.rows import LABELS, Comparison, Predicted, Rows, average, compare
+from shardwise.costs.constants import Calibration
+from shardwise.errors import InputError
+from shardwise.formats.table import read_table
+from shardwise.training.estimate import estimate
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+from shardwise.training.resolve import resolve_job, resolve_layout
+from shardwise.training.rules import arithmetic_faults
+from shardwise.training.settings import Settings
+from shardwise.validation import Amount, Word
+
+
+class Measured(TypedDict, total=False):
+    step_time_s: Amount
+    peak_memory_gib: Amount
+    memory_kind: Annotated[Literal["allocated", "reserved", "device"], Word]
+    memory_stage: Annotated[int, Field(ge=0)]
+    oom: bool
+
+
+_SETTINGS = [name for name in Settings.__annotations__ if name not in ("tokens", "price_per_device_hour")]
+COLUMNS = (*LABELS, *_SETTINGS, *Measured.__annotations__)
+REQUIRED = ("model", "device", "devices", "seq_len", "global_batch")
+_TIMES = ("step_time_s", "step_time_low_s", "step_time_high_s")
+_MEMORIES = ("allocated_gib", "reserved_gib", "device_gib")
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingRun:
+    job: Job
+    layout: Layout
+    measured: Measured
+    source: str
+    sweep: str
+    fold: str = ""  # what a fit leaves out together; the source if empty
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TrainingErrors:
+    """How far one source's predictions miss. A figure is None where nothing of its kind was measured."""
+
+    source: str
+    runs: int
+    time_error: float | None  # mean of |predicted - measured| / measured
+    time_bias: float | None  # the same with its sign: above 0, predictions are too slow
+    in_range: float | None  # share of step times inside their 80% range
+    memory_error: float | None
+    oom_correct: float | None  # share of runs whose fitting or not was foreseen
+
+
+def training_rows(path: Path, models: Path | None) -> Rows:
+    return Rows(read_table(path, COLUMNS), path, models, REQUIRED)
+
+
+def training_run(rows: Rows, row: dict[str, str]) -> TrainingRun:
+    settings, measured = rows.settings(row, Settings, _SETTINGS), rows.measurements(row, Measured)
+    job = resolve_job(rows.model(row["model"]), rows.device(row["device"]), settings)
+    layout = resolve_layout(job, settings)
+    if fault := next(arithmetic_faults(job, layout), None):
+        raise InputError(fault)
+    if measured.get("memory_stage", 0) >= layout.pp:
+        raise InputError(
+            f"memory_stage is {measured['memory_stage']}, but pp {layout.pp} counts stages from 0."
+        )
+    return TrainingRun(job, layout, measured, row.get("source", ""), row.get("sweep", ""))
+
+
+def predict_training(run: TrainingRun, calibration: Calibration) -> Predicted:
+    result = estimate(run.job, run.layout, calibration)
+    stage = run.measured.get("memory_stage")
+    memory = result if stage is None else result.stages[stage]
+    return {
+        **{name: getattr(result, name) for name in _TIMES},
+        **{name: getattr(memory, name) for name in _MEMORIES},
+        "oom": not result.fits,
+    }
+
+
+def compare_training(rows: Rows, calibration: Calibration) -> Comparison[TrainingErrors]:
+    added = (*_TIMES, *_MEMORIES, "oom")
+    return compare(
+        rows.table, rows.each(training_run), added, lambda run: predict_training(run, calibration), _errors
+    )
+
+
+def _errors(source: str, runs: Sequence[tuple[TrainingRun, Predicted]]) -> TrainingErrors:
+    timed = [(run.measured["step_time_s"], each) for run, each in runs if "step_time_s" in run.measured]
+    misses = [each["step_time_s"] / time_s - 1 for time_s, each in timed]
+    return TrainingErrors(
+        source=source,
+        runs=len(runs),
+        time_error=average(map(abs, misses)),
+        time_bias=average(misses),
+        in_range=average(
+            each["step_time_low_s"] <= time_s <= each["step_time_high_s"] for time_s, each in timed
+        ),
+        memory_error=average(
+            abs(
+                each[f"{run.measured.get('memory_kind', 'allocated')}_gib"] / run.measured["peak_memory_gib"]
+                - 1
+            )
+            for run, each in runs
+            if "peak_memory_gib" in run.measured
+        ),
+        oom_correct=average(
+            each["oom"] == run.measured["oom"] for run, each in runs if "oom" in run.measured
+        ),
+    )

@@ -1,0 +1,106 @@
+"""`shardwise serve`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardwise import serve
+from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs, with_settings
+from shardwise.cli.output import emit, progress_bar
+from shardwise.errors import InputError, flag
+from shardwise.report.serving import simulation_report
+from shardwise.report.tables import serving_comparison_report
+from shardwise.serving.settings import ServeSettings
+
+app = typer.Typer(help="Simulate a serving cluster.", no_args_is_help=True)
+
+
+def _file(name: str, text: str, metavar: str = "FILE") -> Any:
+    return typer.Option(name, metavar=metavar, help=text)
+
+
+@app.command()
+@with_settings(ServeSettings)
+def simulate(
+    model: Model = None,
+    from_file: Annotated[Path | None, _file("--from", "A deployment.yaml; options win.")] = None,
+    save: Annotated[Path | None, _file("--save", "Write deployment.yaml.", "DIR")] = None,
+    requests_csv: Annotated[Path | None, _file("--requests-csv", "Write one row a request.")] = None,
+    timeline: Annotated[Path | None, _file("--timeline", "Write a timeline that Perfetto opens.")] = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+    instance_config_path: Annotated[
+        Path | None, _file("--instance_config_path", "serving_cast's instance file.")
+    ] = None,
+    common_config_path: Annotated[
+        Path | None, _file("--common_config_path", "serving_cast's common file.")
+    ] = None,
+    output_json: Annotated[Path | None, _file("--output_json", "Save serving_cast's summary.")] = None,
+    enable_profiling: Annotated[bool, typer.Option("--enable_profiling", help="Save its timeline.")] = False,
+    profiling_output_path: Annotated[
+        Path | None, _file("--profiling_output_path", "Where; ./profiling_results.", "DIR")
+    ] = None,
+    **settings: Any,
+) -> None:
+    """Latency and throughput of one deployment under a load.
+
+    \b
+    shardwise serve simulate llama-3.1-8b --device h100-sxm \\
+        --input-tokens 1024 --output-tokens 128 --request-rate 10
+    """
+    files: dict[str, Any] = {
+        "from_file": from_file,
+        "save": save,
+        "requests_csv": requests_csv,
+        "timeline": timeline,
+    }
+    if not (
+        instance_config_path or common_config_path or output_json or enable_profiling or profiling_output_path
+    ):
+        with progress_bar("Simulating") as progress:
+            result = serve.simulate(model, **files, calibration=calibration, progress=progress, **settings)
+        emit(lambda: simulation_report(result), result.to_dict if json else None, html)
+        return
+
+    if not (instance_config_path and common_config_path):
+        raise InputError("serving_cast's options need both --instance_config_path and --common_config_path.")
+    if others := [
+        flag(name).removesuffix("-file") for name, value in (files | settings).items() if value is not None
+    ]:
+        raise InputError(f"{others[0]} does not go with serving_cast's files, which hold every setting.")
+    if model:
+        raise InputError(f"MODEL {model} does not go with serving_cast's files, which name their own.")
+    cast = serve.simulate_cast(
+        instance_config_path,
+        common_config_path,
+        output_json=output_json,
+        enable_profiling=enable_profiling,
+        profiling_output_path=profiling_output_path or "./profiling_results",
+        calibration=calibration,
+    )
+    for note in cast.notes:
+        print(note, file=sys.stderr)
+    emit(
+        lambda: simulation_report(cast.simulation), cast.simulation.to_dict if json else None, html, cast.text
+    )
+
+
+@app.command()
+def compare(
+    runs: Runs,
+    models: Models = None,
+    output: Output = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+) -> None:
+    """Predictions beside a table of runs.
+
+    \b
+    shardwise serve compare runs.csv --models configs/ --output predicted.csv
+    """
+    result = serve.compare(runs, models=models, output=output, calibration=calibration)
+    emit(lambda: serving_comparison_report(result), result.to_dict if json else None, html)

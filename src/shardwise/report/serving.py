@@ -1,0 +1,88 @@
+"""Reports of simulations."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardwise.report import parts
+from shardwise.report.parts import count, figure
+from shardwise.serving.simulate import PoolUse, Simulation
+
+
+def simulation_report(result: Simulation) -> Iterator[RenderableType]:
+    devices = " and ".join(
+        f"{pool.devices:,} x {pool.device}" + f" for {pool.role}" * (pool.role != "both")
+        for pool in result.pools
+    )
+    yield Text(f"{result.model} on {devices}", style="bold")
+    yield Text(f"{result.engine}, {result.weight_dtype} weights, {result.kv_dtype} KV cache\n")
+    if result.overloaded:
+        yield Text(f"{result.overload_warning}\n", style="bold red")
+    yield parts.facts(dict(_facts(result)))
+    if result.completed:
+        times = {
+            "First token": result.ttft_ms,
+            "Each further token": result.tpot_ms,
+            "End to end": result.e2e_ms,
+            "Queueing": result.queue_ms,
+        }
+        yield ""
+        yield parts.table(
+            ("ms", "mean", "median", "p90", "p99", "max"),
+            ((name, *map(_ms, astuple(each))) for name, each in times.items()),
+        )
+        yield Text(
+            f"Mean TPOT has an 80% range of {figure(result.tpot_low_ms)} to {figure(result.tpot_high_ms)} ms."
+        )
+    yield ""
+    yield parts.table(
+        ("replicas", "weights\nGiB", "KV\nGiB", "KV tokens\nan engine", "KV use\nmean", "\npeak", "busy"),
+        map(_pool, result.pools),
+    )
+    yield from parts.notes(result.notes)
+
+
+def _ms(time_ms: float) -> str:
+    return f"{time_ms:,.0f}" if time_ms >= 100 else f"{time_ms:.1f}"
+
+
+def _facts(result: Simulation) -> Iterator[tuple[str, str]]:
+    per_device = result.output_tokens_per_s / result.devices
+    rejected = f", {result.rejected:,} rejected" * bool(result.rejected)
+    yield "Requests", f"{result.completed:,} completed in {figure(result.duration_s)} s{rejected}"
+    yield (
+        "Throughput",
+        (
+            f"{figure(result.requests_per_s)} requests/s, "
+            f"{figure(result.output_tokens_per_s)} output tokens/s"
+            + f" ({figure(per_device)} a device)"
+            * (result.devices > 1)
+        ),
+    )
+    if result.goodput_requests_per_s is not None:
+        yield (
+            "Goodput",
+            f"{figure(result.goodput_requests_per_s)} requests/s: {result.goodput_share:.1%} on target",
+        )
+    if result.cost_per_million_output_tokens and result.cost_per_million_tokens:
+        yield (
+            "Cost",
+            (
+                f"{figure(result.cost_per_million_output_tokens)} a million output tokens; "
+                f"{figure(result.cost_per_million_tokens)} counting prompts too"
+            ),
+        )
+    hits = f"; {result.cache_hit_rate:.1%} of prompt tokens were cached" * bool(result.cache_hit_rate)
+    yield "KV cache", f"{result.preemptions:,} preemption{'s' * (result.preemptions != 1)}{hits}"
+
+
+def _pool(pool: PoolUse) -> tuple[str, ...]:
+    sizes = {"tp": pool.tp, "pp": pool.pp, "ep": pool.ep, "dp": pool.attention_dp}
+    layout = " ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
+    return (
+        f"{pool.role} " * (pool.role != "both") + f"{pool.replicas} x {layout}",
+        *(f"{pool.weights_gib:.1f}", f"{pool.kv_cache_gib:.1f}", count(pool.kv_tokens)),
+        *(f"{pool.kv_use_mean:.0%}", f"{pool.kv_use_peak:.0%}", f"{pool.busy:.0%}"),
+    )

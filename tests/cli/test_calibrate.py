@@ -1,0 +1,135 @@
+"""Calibrating to a cluster whose true constants the fit is not told."""
+
+import json
+import random
+
+import pytest
+
+from shardwise import serve, train
+from shardwise.formats.table import write_table
+from tests.support import SHARED, needs_shared
+
+JOB = {"model": "llama-3.1-8b", "device": "h100-sxm", "devices": 16, "seq_len": 4096, "global_batch": 64}
+LAYOUTS = [{"tp": 2}, {"pp": 2}, {"tp": 4, "micro_batch": 2}]
+UNSEEN = {**JOB, "model": "qwen3-32b", "devices": 64, "global_batch": 256, "tp": 4, "pp": 2}
+
+
+@pytest.fixture
+def truth(tmp_path):
+    slower = {"sustained_clock": 0.7, "link_efficiency": 0.6, "serving_maturity": 10}
+    path = tmp_path / "truth.json"
+    path.write_text(json.dumps({"format_version": 1, "factors": {"device/h100-sxm": slower}}))
+    return path
+
+
+def measured(truth, layouts):
+    rng = random.Random(0)
+    return [
+        {
+            **JOB,
+            **layout,
+            "step_time_s": train.estimate(**JOB | layout, calibration=truth).step_time_s * rng.gauss(1, 0.02),
+        }
+        for layout in layouts
+    ]
+
+
+def save(folder, rows):
+    write_table(folder / "runs.csv", list(dict.fromkeys(key for row in rows for key in row)), rows)
+
+
+def error(truth, calibration):
+    real, predicted = (
+        train.estimate(**UNSEEN, calibration=each).step_time_s for each in (truth, calibration)
+    )
+    return abs(predicted / real - 1)
+
+
+def test_three_runs_help_with_another_job_and_narrow_its_range(run, tmp_path, truth):
+    save(tmp_path, measured(truth, LAYOUTS))
+    result = run("calibrate runs.csv --output cal.json --json")
+    (figure,) = result["figures"]
+    assert figure["error_fitted"] < figure["error_held_out"] < figure["error_before"] / 2
+    assert error(truth, None) > 0.2
+    assert error(truth, "cal.json") < 0.07
+    assert "straggling" in result["unpinned"]
+    before, after = (train.estimate(**UNSEEN, calibration=each) for each in (None, "cal.json"))
+    assert after.step_time_high_s / after.step_time_s < before.step_time_high_s / before.step_time_s
+
+
+@pytest.mark.parametrize("factor", [0.001, 1.8, 10])
+def test_one_wild_run_does_not_wreck_it(run, tmp_path, truth, factor):
+    rows = measured(truth, [*LAYOUTS, {"tp": 8}])
+    rows[-1]["step_time_s"] *= factor
+    save(tmp_path, rows)
+    result = run("calibrate runs.csv --output cal.json --json")
+    assert error(truth, "cal.json") < 0.12
+    assert any("Left out run runs 4" in note for note in result["notes"]) == (factor != 1.8)
+
+
+def test_serving_runs_calibrate_serving(run, tmp_path, truth):
+    base = {"model": "llama-3.1-8b", "device": "h100-sxm", "input_tokens": 1024, "output_tokens": 128}
+
+    def tpot_ms(calibration, **settings):
+        return serve.simulate(**base | settings, calibration=calibration).tpot_ms.mean
+
+    save(
+        tmp_path,
+        [
+            {**base, "concurrency": slots, "tpot_ms": tpot_ms(truth, concurrency=slots)}
+            for slots in (1, 8, 32)
+        ],
+    )
+    assert "left out" in run("calibrate runs.csv --output cal.json")
+    real, before, after = (
+        tpot_ms(each, model="qwen3-8b", concurrency=16) for each in (truth, None, "cal.json")
+    )
+    assert abs(after / real - 1) < abs(before / real - 1) / 3
+
+
+def test_a_range_is_wider_where_nothing_was_measured():
+    def width(**changes):
+        result = train.estimate(**JOB | changes)
+        return result.step_time_high_s / result.step_time_s, " ".join(result.notes)
+
+    (known, none), (pair, stack), (new, device) = (
+        width(),
+        width(framework="deepspeed"),
+        width(device="mi300x"),
+    )
+    assert known < pair < new
+    assert ("measured" in none, "deepspeed on h100-sxm" in stack, "mi300x" in device) == (False, True, True)
+    assert "devices above" in width(devices=65536, global_batch=65536)[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("hello\n", ["runs.csv", "header"]),
+        ("model,device,devices,seq_len,global_batch\nllama-3.1-8b,h100-sxm,8,4096,8\n", ["no measured"]),
+        (
+            "model,device,devices,seq_len,global_batch,step_time_s\nllama-3.1-8b,h100-sxm,8,4096,8,900\n",
+            ["No run is left"],
+        ),
+        ("m,n,k,time_us\n8,8,8,3\n", ["--device"]),
+        ("device,m,n,k,time_us\nb200,8,x,8,3\n", ["row 1", "n is x"]),
+    ],
+)
+def test_bad_measurements_write_nothing(run, tmp_path, text, words):
+    (tmp_path / "runs.csv").write_text(text)
+    message = run("calibrate runs.csv --output cal.json", status=2)
+    assert all(word in message for word in words), message
+    assert not (tmp_path / "cal.json").exists()
+
+
+@needs_shared
+def test_real_logs_and_results_are_fitted(run):
+    inputs = SHARED / "inputs"
+    logs = run(f"calibrate {inputs}/nccl-tests --device h100-sxm --json")["figures"]
+    assert {figure["measured"] for figure in logs} == {"link", "network"}
+    assert all(figure["error_fitted"] < figure["error_before"] for figure in logs)
+    result = run(
+        f"calibrate {inputs}/benchmark-results/guidellm_poisson.csv --device a100-sxm-80gb --model qwen3-4b --json"
+    )
+    (tpot,) = (figure for figure in result["figures"] if figure["measured"] == "tpot_ms")
+    assert tpot["error_held_out"] < tpot["error_before"]
