@@ -128,8 +128,7 @@ def test_real_logs_and_results_are_fitted(run):
     logs = run(f"calibrate {inputs}/nccl-tests --device h100-sxm --json")["figures"]
     assert {figure["measured"] for figure in logs} == {"link", "network"}
     assert all(figure["error_fitted"] < figure["error_before"] for figure in logs)
-    result = run(
-        f"calibrate {inputs}/benchmark-results/guidellm_poisson.csv --device a100-sxm-80gb --model qwen3-4b --json"
-    )
+    path = inputs / "benchmark-results/guidellm_poisson.csv"
+    result = run(f"calibrate {path} --device a100-sxm-80gb --model qwen3-4b --json")
     (tpot,) = (figure for figure in result["figures"] if figure["measured"] == "tpot_ms")
     assert tpot["error_held_out"] < tpot["error_before"]

@@ -15,9 +15,8 @@ def figures(result):
 
 
 def test_the_summary_follows_from_the_requests(run, tmp_path):
-    result = run(
-        f"{LLAMA} {LOAD} --length-spread 0.5 --tpot-ms 10.5 --price 3.6 --requests-csv r.csv --timeline t.json --json"
-    )
+    files = "--requests-csv r.csv --timeline t.json"
+    result = run(f"{LLAMA} {LOAD} --length-spread 0.5 --tpot-ms 10.5 --price 3.6 {files} --json")
     with (tmp_path / "r.csv").open() as file:
         rows = [
             {key: float(cell) for key, cell in row.items() if key != "rejected"}
@@ -44,9 +43,8 @@ def test_a_saved_deployment_runs_as_it_was_and_options_win(run):
     layout = "--tp 2 --weight-dtype fp8 --prefill-device b200 --prefill-tp 1 --mtp-tokens 2 --engine sglang"
     saved = run(f"{LLAMA} {LOAD} {layout} --save out --json")
     assert figures(run(f"serve simulate --from out/deployment.yaml {LOAD} --json")) == figures(saved)
-    changed = run(
-        f"serve simulate --from out/deployment.yaml {LOAD} --tp 4 --weight-dtype bf16 --mode aggregated --json"
-    )
+    options = "--tp 4 --weight-dtype bf16 --mode aggregated"
+    changed = run(f"serve simulate --from out/deployment.yaml {LOAD} {options} --json")
     assert figures(changed) == figures(run(f"{LLAMA} {LOAD} --tp 4 --mtp-tokens 2 --engine sglang --json"))
 
 

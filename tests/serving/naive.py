@@ -316,6 +316,7 @@ class Naive:
         job.queue_s += start_s - now_s
         job.ready_s = start_s + source.replica.transfer_s(target.replica, job.prompt)
         source.link_free_s = target.link_free_s = job.ready_s
+        job.ready_s += self.constants.handoff_s * (self.deployment.first_token_from == "decode")
         if self.deployment.first_token_from == "decode":
             job.first_token_s = math.nan
         self.events.append((job.ready_s, LANDS, 0, self.enqueue, job, target))

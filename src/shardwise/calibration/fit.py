@@ -125,7 +125,7 @@ class Fit:
         return unpinned
 
     def _step(self, offsets: Vector, present: Vector, weights: Vector) -> tuple[Vector, Vector]:
-        """Towards the best offsets of the sum of parts, as far as that really helps; with their real misses."""
+        """Towards the best offsets of the sum of parts, as far as that helps; with their real misses."""
         best = self._solve(offsets, present - self._sum(offsets)[0], weights)
         for share in (1, 0.5, 0.2):
             tried = offsets + share * (best - offsets)

@@ -23,7 +23,7 @@ _ENGINE = (
     *("step_host_s", "seq_host_s", "eager_launch_s", "small_kernel_s", "matmul_excess", "kv_excess"),
     *("serving_maturity", "serving_clock", "engine_ageing", "kernel_ageing", "opening_s"),
 )
-_WEIGHTS = {"tpot_ms": 1.0, "output_tokens_per_s": 0.7, "e2e_ms": 0.3, "ttft_ms": 0.35}  # TTFT is far noisier
+_WEIGHTS = {"tpot_ms": 1.0, "output_tokens_per_s": 0.7, "e2e_ms": 0.3, "ttft_ms": 0.7}
 _KINDS_KEPT = 2  # of the steps that prefill, and of those that only decode, in each pool
 
 
@@ -97,6 +97,7 @@ def _observations(run: ServingRun, calibration: Calibration, costs: _Costs) -> I
     device, base = deployment.pools[-1].device, replicas[-1].constants
     base_s = [replicas[kind.pool].cost.step_s(kind.batches) for kind in kinds]
     prompt = fmean(run.workload.input_tokens)
+    hands_off = deployment.disaggregated and deployment.first_token_from == "decode"
     opening_share = run.workload.opens_with_burst * (run.workload.concurrency or 0) / len(run.workload)
     mean_ttft_s, front_s = (
         result.ttft_ms.mean / 1e3,
@@ -122,8 +123,13 @@ def _observations(run: ServingRun, calibration: Calibration, costs: _Costs) -> I
 
         tpot = mean([kind.decoder_s for kind in kinds])
         prefill = mean([kind.time_s * (kind.prefills or waits_for_decode) for kind in kinds])
-        engine_s = mean_ttft_s - front_s - opening_share * base.opening_s
-        ttft_s = front_s + opening_share * constants.opening_s + engine_s * prefill
+        engine_s = mean_ttft_s - front_s - opening_share * base.opening_s - hands_off * base.handoff_s
+        ttft_s = (
+            front_s
+            + opening_share * constants.opening_s
+            + hands_off * constants.handoff_s
+            + engine_s * prefill
+        )
         ttft = prefill if run.measured.get("stat") == "median" else ttft_s / mean_ttft_s
         e2e_s = result.e2e_ms.mean / 1e3
         e2e = (ttft_s + (e2e_s - mean_ttft_s) * tpot) / e2e_s
@@ -159,6 +165,7 @@ def _informs(deployment: Deployment) -> tuple[str, ...]:
     moe, pools = deployment.model.moe, deployment.pools
     wanted = {
         "reduce_latency": any(pool.stage_devices > 1 for pool in pools),
+        "handoff_s": deployment.disaggregated,
         "expert_excess": moe,
         "expert_evenness": moe,
         "latent_efficiency": not hasattr(deployment.model.layers[0].attention, "kv_heads"),

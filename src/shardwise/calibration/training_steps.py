@@ -23,7 +23,8 @@ _STEP = (
     "straggling",
 )
 _MEMORY = ("cache_share", "odd_cache_share", "cache_gib", "fragmentation")
-_MEMORY_WEIGHT = 3  # memory repeats from run to run, as time does not
+# Memory repeats from run to run, as time does not; a run that failed may have crashed for another reason.
+_WEIGHTS = {"step_time_s": 1, "peak_memory_gib": 6, "oom": 1}
 
 
 def training_observations(run: TrainingRun) -> Iterator[Observation]:
@@ -86,5 +87,5 @@ def _of_run(
         group=run.source,
         fold=run.fold,
         informs=informs,
-        weight=1 if kind == "step_time_s" else _MEMORY_WEIGHT,
+        weight=_WEIGHTS[kind],
     )

@@ -72,7 +72,8 @@ class Constants:
     request_s: float = _constant(4e-3, "stack", 0)  # to receive a request and stream its first token back
     intake_s: float = _constant(1e-3, "stack", 0)  # the server's own work on a request, done in turn
     tokenize_s: float = _constant(2e-6, "stack", 0)  # and on each token of its prompt
-    opening_s: float = _constant(0.3, "stack", 0.7)  # a cold server's stall at a closed loop's first burst
+    opening_s: float = _constant(0.3, "stack", 0.6, 1)  # a cold server's stall at a closed loop's first burst
+    handoff_s: float = _constant(0.04, "stack", 0.5, 0.1)  # to pass a prefilled request on to a decode server
     step_host_s: float = _constant(5e-4, "stack", 0.8)  # host time that a step does not hide
     seq_host_s: float = _constant(1e-5, "stack", 0.8)  # and for each request in it: sampling and bookkeeping
     eager_launch_s: float = _constant(3e-5, "stack", 0.6)  # host time for a kernel outside a captured graph

@@ -110,6 +110,7 @@ class Model:
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
     numerics: Numerics = Numerics()
+    fused_loss: bool = field(default=False, compare=False)  # its own code has a fused cross-entropy
     checkpoint: Checkpoint = field(default=Checkpoint(), compare=False)
 
     @cached_property

@@ -15,6 +15,7 @@ _DEFAULTS = {
     "expansion_ratio": 4,
     "max_seq_len": 2048,
     "learned_pos_emb": True,
+    "loss_fn": "fused_crossentropy",
     "no_bias": True,
     "norm_type": "low_precision_layernorm",
     "layer_norm_epsilon": 1e-5,
@@ -48,6 +49,7 @@ def read_mpt(keys: Keys) -> Model:
     layer_norm = keys.choice("norm_type", _LAYER_NORMS + _RMS_NORMS) in _LAYER_NORMS
     layer = Layer(attention=_attention(keys, attention, bias), mlp=_mlp(keys, ffn, bias))
     return Model(
+        fused_loss=keys.get("loss_fn") == "fused_crossentropy",
         name=keys.source,
         family="mpt",
         hidden=keys.size("d_model"),

@@ -181,7 +181,7 @@ class _Run:
         source.link_free_s = target.link_free_s = end_s
         request.queue_s += start_s - now_s
         if self._deployment.first_token_from == "decode":
-            request.first_token_s = math.nan
+            request.first_token_s, end_s = math.nan, end_s + self._front.handoff_s
         heapq.heappush(self._events, (end_s, _TRANSFERRED, next(self._order), request, target))
 
     def _end(self, now_s: float) -> None:

@@ -26,7 +26,7 @@ from shardwise.training.balance import Weights, weigh
 from shardwise.training.blocks import Block, Machine, price_block, split_of
 from shardwise.training.layout import Layout
 
-_COMPILED_LOGIT_BYTES = 6
+_FUSED_LOGIT_BYTES = 6
 _LOSS_FUSED_A_YEAR_AGO = 0.5
 
 
@@ -257,9 +257,11 @@ class LayerPricer:
     def _logit_bytes(self, layout: Layout) -> float:
         """Each year, compiled jobs have fused more of the loss too."""
         job = self._machine.job
-        fused_share = layout.compile * _LOSS_FUSED_A_YEAR_AGO ** max(0, NEWEST_YEAR - job.year)
+        fused_share = job.model.fused_loss or layout.compile * _LOSS_FUSED_A_YEAR_AGO ** max(
+            0, NEWEST_YEAR - job.year
+        )
         return job.framework.logit_bytes - fused_share * max(
-            0, job.framework.logit_bytes - _COMPILED_LOGIT_BYTES
+            0, job.framework.logit_bytes - _FUSED_LOGIT_BYTES
         )
 
     def _cost(self, blocks: tuple[Block, ...], input_bytes: float | None) -> Cost:

@@ -95,7 +95,7 @@ class Allocator(NamedTuple):
     runtime_bytes: float
 
     def cache_bytes(self, stage: StageMemory) -> float:
-        """Freed blocks that are kept. Layers reuse each other's; the loss's and the workspace's have odd sizes."""
+        """Freed blocks that are kept. Layers reuse each other's; logits and workspace have odd sizes."""
         constants = self.constants
         odd_bytes = constants.odd_cache_share * (stage.logits + stage.workspace)
         return constants.cache_gib * GIB + constants.cache_share * stage.activations + odd_bytes
