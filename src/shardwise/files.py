@@ -66,8 +66,8 @@ def check_version(content: dict[str, Any], path: Path, kind: str, newest: int) -
     version = content.get("format_version")
     if version is None:
         raise InputError(f"{path}: not a Shardwise {kind}, since it has no format_version.")
-    if version not in range(1, newest + 1):
-        raise InputError(f"{path}: format_version is {version!r}, but this release reads up to {newest}.")
+    if str(version) not in map(str, range(1, newest + 1)):
+        raise InputError(f"{path}: format_version is {version}, but this release reads up to {newest}.")
 
 
 def write_text(path: Path, text: str) -> None:

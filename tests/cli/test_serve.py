@@ -48,6 +48,15 @@ def test_a_saved_deployment_runs_as_it_was_and_options_win(run):
     assert figures(changed) == figures(run(f"{LLAMA} {LOAD} --tp 4 --mtp-tokens 2 --engine sglang --json"))
 
 
+@pytest.mark.parametrize(
+    "option", ["--engine trtllm", "--draft-model llama-3.2-1b", "--device b200", "--weight-dtype fp8"]
+)
+def test_saved_defaults_give_way_to_what_an_option_implies(run, option):
+    run(f"{LLAMA} {LOAD} --save out")
+    again = run(f"serve simulate --from out/deployment.yaml {LOAD} {option} --json")
+    assert figures(again) == figures(run(f"{LLAMA} {LOAD} {option} --json"))
+
+
 def test_overload_is_said_plainly_within_80_columns(run):
     report = run(f"{LLAMA} {LOAD} --request-rate 300 --prefill-replicas 2 --ttft-ms 100 --price 2")
     assert "Overloaded: 300 requests/s are offered" in report

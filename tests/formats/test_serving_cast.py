@@ -269,7 +269,7 @@ def test_overload_shows_in_ttft_and_in_a_warning(files):
     duration_s = result.summary["overall_summary"]["benchmark_duration(s)"]
     assert result.summary["per_metric_summary"]["TTFT(s)"]["MAX"] > duration_s / 2
     assert "overloaded" in result.notes[-1]
-    assert simulate_cast(*files(load={"request_rate": 0.01})).notes == ()
+    assert not any("verloaded" in note for note in simulate_cast(*files(load={"request_rate": 0.01})).notes)
 
 
 def test_decode_instances_hold_the_prompt(run):

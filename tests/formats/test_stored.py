@@ -1,11 +1,14 @@
 """Files that released versions wrote. Add to them; never change them."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 import yaml
 
 from shardwise import train
+from shardwise.formats.calibration import load_calibration
 
 STORED = Path(__file__).with_name("stored")
 
@@ -17,3 +20,14 @@ def test_a_stored_plan_opens_whole(path, tmp_path):
     again = yaml.safe_load((tmp_path / "plan.yaml").read_text())
     kept = stored.keys() - {"format_version", "predicted"}
     assert {key: again[key] for key in kept} == {key: stored[key] for key in kept}
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("calibration-*.json")), ids=lambda path: path.name)
+def test_a_stored_calibration_opens_whole(path):
+    stored, calibration = json.loads(path.read_text()), load_calibration(path)
+    assert stored["common"].items() <= calibration.common.items()
+    assert all(
+        each.items() <= calibration.factors[scope].items() for scope, each in stored["factors"].items()
+    )
+    assert stored["train"].items() <= asdict(calibration.train).items()
+    assert stored["serve"].items() <= asdict(calibration.serve).items()

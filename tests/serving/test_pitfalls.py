@@ -120,7 +120,7 @@ def test_drafts_cost_time_and_accepted_ones_become_output():
 def test_drafts_take_budget_and_kv():
     load = {"max_batch_tokens": 16, "input_tokens": 1, "concurrency": 16, "num_requests": 16}
     plain, drafting = simulate(**load), simulate(mtp_tokens=3, **load)
-    assert plain.queue_ms.max == 0 < drafting.queue_ms.max
+    assert drafting.queue_ms.max > 3 * plain.queue_ms.max  # a quarter as many requests fit in a step
     plain, drafting = (simulate(kv_cache_gib=8, mtp_tokens=drafts) for drafts in (0, 3))
     assert drafting.pools[0].kv_tokens < plain.pools[0].kv_tokens
 

@@ -14,6 +14,7 @@ from shardwise.errors import InputError, flag
 from shardwise.files import read_text
 from shardwise.formats import guidellm, nccl_tests, vllm_bench
 from shardwise.formats.table import MAX_TABLE_BYTES, Table, read_table
+from shardwise.models.catalogue import load_model
 
 Run = TypeVar("Run", TrainingRun, ServingRun)
 
@@ -37,22 +38,20 @@ def gather(
     """`given` fills the cells that a file leaves empty. `pooled` data comes from many clusters, not one."""
     found = Measurements()
     for path, named in _files(paths):
+        beside = path.parent / "models"
         try:
-            table = _table(path, given)
+            if not _add(
+                found, path, _table(path, given), models or (beside if beside.is_dir() else None), pooled
+            ):
+                raise InputError(f"{path}: it has no measured runs, kernels or collectives.")
         except InputError as error:
             if named:
                 raise
             found.notes.append(f"Skipped {error}")
-            continue
-        beside = path.parent / "models"
-        folder = models or (beside if beside.is_dir() else None)
-        if not _add(found, path, table, folder, pooled):
-            fault = f"{path}: it has no measured times or memory in a table of runs, kernels or collectives."
-            if named:
-                raise InputError(fault)
-            found.notes.append(f"Skipped {fault}")
     if not (found.kernels or found.training or found.serving):
-        raise InputError(f"Found no measurements in {', '.join(map(str, paths))}.")
+        raise InputError(
+            " ".join([f"Found no measurements in {', '.join(map(str, paths))}.", *found.notes[:1]])
+        )
     return found
 
 
@@ -76,6 +75,12 @@ def _table(path: Path, given: Mapping[str, str]) -> Table:
     text = "" if path.suffix.lower() == ".parquet" else read_text(path, MAX_TABLE_BYTES)
     result = next(filter(None, (each.read(path, text) for each in (nccl_tests, vllm_bench, guidellm))), None)
     table = result or read_table(path, _KNOWN)
+    if result and "model" not in given:
+        for name in {row["model"] for row in result.rows if row.get("model")}:
+            try:
+                load_model(name)
+            except InputError as error:
+                raise InputError(f"{path} needs --model, since its own cannot be read. {error}") from None
     # A benchmark names the model as its server did, often by a path on another machine.
     wins = {"model": given["model"]} if result and "model" in given else {}
     rows = tuple(
@@ -112,7 +117,13 @@ def _add(found: Measurements, path: Path, table: Table, models: Path | None, poo
         )
     elif columns & {*serving_runs.FIGURES}:
         rows = Rows(table, path, models, serving_runs.REQUIRED)
-        found.serving += _runs(found, path, rows, serving_runs.serving_run, serving_runs.FIGURES)
+        found.serving += _runs(
+            found,
+            path,
+            rows,
+            serving_runs.serving_run if pooled else serving_runs.fitting_run,
+            serving_runs.FIGURES,
+        )
     else:
         return False
     return True

@@ -40,6 +40,11 @@ def calibrate(
     _fit_kernels(state, [each for each in found.kernels if each.kind in LASTING], "lasting")
     _fit_runs(state, TRAINING, found.training)
     _fit_runs(state, SERVING, found.serving)
+    state.notes += [
+        f"On left-out rows, {each.measured} of {each.source} got worse; more runs would help."
+        for each in state.figures
+        if state.local and each.error_held_out > 1.1 * each.error_before + 0.01
+    ]
     return state.calibration, Calibrated(
         figures=tuple(state.figures),
         unpinned=tuple(sorted(state.unpinned)),
@@ -142,7 +147,11 @@ def _tame(state: _Progress, before: Sequence[Misses], names: Sequence[str]) -> l
         if len(values) > 2:
             centre = median(values.values())
             limit = max(_WILD, 4 * median(abs(miss - centre) for miss in values.values()))
-        wild |= {index: (figure, miss) for index, miss in values.items() if abs(miss - centre) > limit}
+        wild |= {
+            index: (figure, miss)
+            for index, miss in values.items()
+            if abs(miss - centre) > limit and abs(miss) > abs(centre)
+        }
     state.notes += [
         f"Left out run {names[index]}: its {figure} is {math.exp(-miss):.2g} times the prediction, "
         "unlike the others'; check its settings and units."

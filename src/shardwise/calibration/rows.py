@@ -49,6 +49,8 @@ class Rows:
         self.table = table
         if missing := [name for name in required if name not in self.table.columns]:
             raise InputError(f"{path}: add the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
+        if not table.rows:
+            raise InputError(f"{path}: it has a header, but no rows.")
         self._required = required
         self.model, self.device = cache(lambda name: load_model(name, models)), cache(load_device)
 

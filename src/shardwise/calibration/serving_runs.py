@@ -17,7 +17,7 @@ from shardwise.serving.deployment import Deployment
 from shardwise.serving.replica import Replica
 from shardwise.serving.resolve import arithmetic_faults, resolve_deployment
 from shardwise.serving.settings import DeploymentSettings, LoadSettings
-from shardwise.serving.simulate import Simulation, replicas_of, simulate
+from shardwise.serving.simulate import Simulation, check_fit, replicas_of, simulate
 from shardwise.serving.workload import Workload
 from shardwise.validation import Amount, Word
 
@@ -75,6 +75,14 @@ def serving_run(rows: Rows, row: dict[str, str]) -> ServingRun:
     return ServingRun(
         deployment, workload, rows.measurements(row, Measured), row.get("source", ""), row.get("sweep", "")
     )
+
+
+def fitting_run(rows: Rows, row: dict[str, str]) -> ServingRun:
+    """A run whose model cannot fit has most likely lost a setting, and would mislead a fit."""
+    run = serving_run(rows, row)
+    whole = replace(run.deployment, memory_fraction=1)
+    check_fit(whole, replicas_of(whole, Calibration()))
+    return run
 
 
 def replicas_for(run: ServingRun, calibration: Calibration) -> list[Replica]:

@@ -126,6 +126,8 @@ def _observations(run: ServingRun, calibration: Calibration, costs: _Costs) -> I
         engine_s = mean_ttft_s - front_s - opening_share * base.opening_s - hands_off * base.handoff_s
         ttft_s = (
             front_s
+            + constants.request_s
+            - base.request_s
             + opening_share * constants.opening_s
             + hands_off * constants.handoff_s
             + engine_s * prefill
@@ -156,15 +158,17 @@ def _observations(run: ServingRun, calibration: Calibration, costs: _Costs) -> I
                 kind=name,
                 group=run.source,
                 fold=run.fold,
-                informs=_informs(deployment),
+                informs=_informs(run),
                 weight=weight,
             )
 
 
-def _informs(deployment: Deployment) -> tuple[str, ...]:
+def _informs(run: ServingRun) -> tuple[str, ...]:
+    deployment = run.deployment
     moe, pools = deployment.model.moe, deployment.pools
     wanted = {
         "reduce_latency": any(pool.stage_devices > 1 for pool in pools),
+        "request_s": run.workload.request_rate,  # in a closed loop it also changes which requests meet
         "handoff_s": deployment.disaggregated,
         "expert_excess": moe,
         "expert_evenness": moe,

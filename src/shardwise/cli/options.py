@@ -11,14 +11,12 @@ from shardwise.errors import flag
 
 Command = Callable[..., None]
 
-Model = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="MODEL",
-        help="A built-in name, a config.json or its folder, or a Hugging Face id.",
-        show_default=False,
-    ),
-]
+MODEL = typer.Argument(
+    metavar="MODEL",
+    help="A built-in name, a config.json or its folder, or a Hugging Face id.",
+    show_default=False,
+)
+Model = Annotated[str | None, MODEL]
 CalibrationFile = Annotated[
     Path | None, typer.Option("--calibration", metavar="CAL.json", help="Constants of your own.")
 ]

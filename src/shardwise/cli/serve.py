@@ -1,5 +1,6 @@
 """`shardwise serve`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,14 +8,26 @@ from typing import Annotated, Any
 import typer
 
 from shardwise import serve
-from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs, with_settings
+from shardwise.cli.options import (
+    MODEL,
+    CalibrationFile,
+    Html,
+    Json,
+    Model,
+    Models,
+    Output,
+    Runs,
+    with_settings,
+)
 from shardwise.cli.output import emit, progress_bar
 from shardwise.errors import InputError, flag
 from shardwise.report.serving import simulation_report
+from shardwise.report.serving_plan import serving_plan_report
 from shardwise.report.tables import serving_comparison_report
+from shardwise.serve.planning import PlanSettings
 from shardwise.serving.settings import ServeSettings
 
-app = typer.Typer(help="Simulate a serving cluster.", no_args_is_help=True)
+app = typer.Typer(help="Simulate or plan a serving cluster.", no_args_is_help=True)
 
 
 def _file(name: str, text: str, metavar: str = "FILE") -> Any:
@@ -70,7 +83,7 @@ def simulate(
     if others := [
         flag(name).removesuffix("-file") for name, value in (files | settings).items() if value is not None
     ]:
-        raise InputError(f"{others[0]} does not go with serving_cast's files, which hold every setting.")
+        raise InputError(f"{others[0]} does not go with serving_cast's files; drop it.")
     if model:
         raise InputError(f"MODEL {model} does not go with serving_cast's files, which name their own.")
     cast = serve.simulate_cast(
@@ -86,6 +99,36 @@ def simulate(
     emit(
         lambda: simulation_report(cast.simulation), cast.simulation.to_dict if json else None, html, cast.text
     )
+
+
+@app.command()
+@with_settings(PlanSettings, repeatable=("device", "price_per_device_hour", "weight_dtype", "kv_dtype"))
+def plan(
+    model: Annotated[str, MODEL],
+    save: Annotated[
+        Path | None, _file("--save", "Write the best as our file, serving_cast's and scripts.", "DIR")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=256, metavar="N", help="Processes; one a core, up to 4.")
+    ] = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+    **settings: Any,
+) -> None:
+    """The best deployments for latency targets. A deployment option that you give is pinned.
+
+    --devices asks for the most traffic, and --request-rate for the fewest devices or the lowest cost.
+    With --devices and no target, the answer is a Pareto front.
+
+    \b
+    shardwise serve plan qwen3-32b --device h100-sxm --devices 8 \\
+        --input-tokens 3500 --output-tokens 1500 --ttft-ms 2000 --tpot-ms 50
+    """
+    workers = workers or min(4, os.cpu_count() or 1)
+    result = serve.plan(model, calibration=calibration, save=save, workers=workers, **settings)
+    emit(lambda: serving_plan_report(result), result.to_dict if json else None, html)
+    raise typer.Exit(0 if result.plans else 1)
 
 
 @app.command()

@@ -69,7 +69,7 @@ class Constants:
     straggling: float = _constant(0.006, "common", 0.7)  # share of a step lost for each doubling of ranks
 
     # A serving engine.
-    request_s: float = _constant(4e-3, "stack", 0)  # to receive a request and stream its first token back
+    request_s: float = _constant(4e-3, "stack", 3)  # to receive a request and stream its first token back
     intake_s: float = _constant(1e-3, "stack", 0)  # the server's own work on a request, done in turn
     tokenize_s: float = _constant(2e-6, "stack", 0)  # and on each token of its prompt
     opening_s: float = _constant(0.3, "stack", 0.6, 1)  # a cold server's stall at a closed loop's first burst

@@ -73,7 +73,11 @@ def to_datasheet(device: Device) -> str | dict[str, Any]:
     """A built-in device's name, or else the figures that `device_from_datasheet` reads back."""
     if _by_name().get(device.name) == device:
         return device.name
-    return {key: value for key, value in asdict(device).items() if value is not None}
+    return {
+        key: value
+        for key, value in asdict(device).items()
+        if value is not None and (key, value) != ("power_share", 1)
+    }
 
 
 def _builtin(name: str) -> Device:

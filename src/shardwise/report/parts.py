@@ -84,6 +84,8 @@ def notes(sentences: Iterable[str]) -> Iterator[RenderableType]:
 
 def count(number: float) -> str:
     """70.6B, 135M."""
+    if number < 1000:
+        return f"{number:.0f}"
     size, suffix = next(
         ((size, suffix) for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")) if number >= size),
         (1e3, "k"),

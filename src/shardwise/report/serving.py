@@ -39,7 +39,7 @@ def simulation_report(result: Simulation) -> Iterator[RenderableType]:
     yield ""
     yield parts.table(
         ("replicas", "weights\nGiB", "KV\nGiB", "KV tokens\nan engine", "KV use\nmean", "\npeak", "busy"),
-        map(_pool, result.pools),
+        (_pool(pool, len({each.device for each in result.pools}) > 1) for pool in result.pools),
     )
     yield from parts.notes(result.notes)
 
@@ -78,11 +78,11 @@ def _facts(result: Simulation) -> Iterator[tuple[str, str]]:
     yield "KV cache", f"{result.preemptions:,} preemption{'s' * (result.preemptions != 1)}{hits}"
 
 
-def _pool(pool: PoolUse) -> tuple[str, ...]:
+def _pool(pool: PoolUse, named: bool) -> tuple[str, ...]:
     sizes = {"tp": pool.tp, "pp": pool.pp, "ep": pool.ep, "dp": pool.attention_dp}
     layout = " ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
     return (
-        f"{pool.role} " * (pool.role != "both") + f"{pool.replicas} x {layout}",
+        f"{pool.role} " * (pool.role != "both") + f"{pool.replicas} x {layout}" + f"\n{pool.device}" * named,
         *(f"{pool.weights_gib:.1f}", f"{pool.kv_cache_gib:.1f}", count(pool.kv_tokens)),
         *(f"{pool.kv_use_mean:.0%}", f"{pool.kv_use_peak:.0%}", f"{pool.busy:.0%}"),
     )

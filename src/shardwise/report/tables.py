@@ -28,10 +28,11 @@ def training_comparison_report(result: Comparison[TrainingErrors]) -> Iterator[R
 
 def serving_comparison_report(result: Comparison[ServingErrors]) -> Iterator[RenderableType]:
     shown = {
-        "predicted_ttft_ms": "TTFT ms",
-        "tpot_ms": "measured\nTPOT ms",
-        "predicted_tpot_ms": "TPOT ms",
-        "predicted_output_tokens_per_s": "tokens/s",
+        "ttft_ms": "TTFT ms\nmeasured",
+        "predicted_ttft_ms": "\nours",
+        "tpot_ms": "TPOT ms\nmeasured",
+        "predicted_tpot_ms": "\nours",
+        "predicted_output_tokens_per_s": "tokens/s\nours",
     }
     return _comparison(
         result, shown, ("TTFT\nerror", "TPOT\nerror", "end to\nend", "through-\nput", "in range")

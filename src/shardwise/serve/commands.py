@@ -1,5 +1,6 @@
 """Simulating and comparing, from users' options to results and saved files."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, cast
@@ -10,20 +11,28 @@ from shardwise.errors import InputError, flag
 from shardwise.files import write_text
 from shardwise.formats.calibration import load_calibration
 from shardwise.formats.deployment_file import deployment_text, read_deployment
-from shardwise.formats.origin import Origin
 from shardwise.formats.table import write_table
 from shardwise.formats.timeline import Timeline
-from shardwise.models.architecture import Model
-from shardwise.models.catalogue import find_config
-from shardwise.models.huggingface import model_from_config
-from shardwise.serve.inputs import prepare
+from shardwise.serve.inputs import model_of, origin_of, prepare
 from shardwise.serving.cluster import Progress
+from shardwise.serving.deployment import Deployment
 from shardwise.serving.settings import LoadSettings, PoolSettings, ServeSettings
 from shardwise.serving.simulate import Simulation
 from shardwise.serving.simulate import simulate as simulate_load
 from shardwise.validation import validate
 
 _ARRIVALS = {"load", "request_rate", "burstiness", "concurrency", "trace", "rate_multiplier"}
+# A file's setting is dropped when an option changes one that it was chosen for.
+_CHOSEN_FOR = {
+    **dict.fromkeys(
+        ("block_size", "memory_fraction", "mixed_steps", "reserve_output", "engine_version"), ("engine",)
+    ),
+    **dict.fromkeys(("activation_dtype", "weight_group_size", "experts_only"), ("weight_dtype", "model")),
+    **dict.fromkeys(("max_batch_tokens", "max_seqs"), ("engine", "device")),
+    **dict.fromkeys(("prefill_max_batch_tokens", "prefill_max_seqs"), ("engine", "prefill_device")),
+    "weight_dtype": ("model",),
+    "mtp_tokens": ("draft_model",),
+}
 
 
 def simulate(
@@ -40,17 +49,17 @@ def simulate(
     """Latency and throughput of one deployment. `progress` hears how many requests have ended."""
     given = validate(ServeSettings, settings, flag)
     stored = read_deployment(Path(from_file)) if from_file is not None else None
-    origin = _origin(model) or (stored.model if stored else None)
+    origin = origin_of(model) if model is not None else stored.model if stored else None
     if not origin:
         raise InputError("Missing MODEL; name one from `shardwise list models`, or a config.json.")
-    draft = _origin(given.get("draft_model")) or (stored.draft if stored else None)
-    merged = _under(stored.settings, given) if stored else given
+    draft = origin_of(given["draft_model"]) if "draft_model" in given else stored.draft if stored else None
+    merged = _under(stored.settings, given, origin != stored.model) if stored else given
     constants = load_calibration(calibration)
     ready = prepare(
-        _model(origin),
+        model_of(origin),
         merged,
         constants,
-        _model(draft) if draft else None,
+        model_of(draft) if draft else None,
         stored.devices if stored else None,
     )
     deployment = ready.deployment
@@ -62,6 +71,11 @@ def simulate(
         deployment, ready.replicas, ready.workload, merged, recorder.watch if recorder else None, progress
     )
     notes = list(result.notes)
+    if deployment.mtp_tokens and "mtp_acceptance" not in merged:
+        notes.append(f"{deployment.mtp_acceptance:.0%} of drafts are taken to be kept; see --mtp-acceptance.")
+    notes += [
+        f"{flag(name)} has no effect without {need}." for name, need in _idle(deployment) if name in given
+    ]
     if timeline and recorder:
         notes += recorder.save(Path(timeline), result._requests)
     if requests_csv:
@@ -87,26 +101,24 @@ def compare(
     return result
 
 
-def _origin(spec: str | Path | None) -> Origin | None:
-    if spec is None:
-        return None
-    name, config = find_config(str(spec))
-    return Origin(name=name, config=config)
+def _idle(deployment: Deployment) -> Iterator[tuple[str, str]]:
+    """Settings that this deployment ignores, each with what it needs."""
+    if not deployment.disaggregated:
+        yield from ((name, "disaggregation") for name in ("kv_link_gb_per_s", "first_token_from"))
+    if not deployment.mtp_tokens:
+        yield from ((name, "--mtp-tokens") for name in ("mtp_acceptance", "draft_model"))
 
 
-def _model(origin: Origin) -> Model:
-    return model_from_config(origin.config or {}, origin.name)
-
-
-def _under(stored: ServeSettings, given: ServeSettings) -> ServeSettings:
+def _under(stored: ServeSettings, given: ServeSettings, other_model: bool) -> ServeSettings:
     """The file's settings, less those that the options replace or contradict."""
     kept: dict[str, Any] = dict(stored)
     if given.keys() & _ARRIVALS - {"rate_multiplier", "burstiness"}:
         lost = LoadSettings.__annotations__.keys() - {"seed"} if "trace" in given else _ARRIVALS
         kept = {name: value for name, value in kept.items() if name not in lost}
-    if given.get("weight_dtype", kept.get("weight_dtype")) != kept.get("weight_dtype"):
-        for name in ("activation_dtype", "weight_group_size", "experts_only"):
-            kept.pop(name, None)
+    changed = {name for name, value in given.items() if kept.get(name) != value} | (
+        {"model"} if other_model else set()
+    )
+    kept = {name: value for name, value in kept.items() if changed.isdisjoint(_CHOSEN_FOR.get(name, ()))}
     if given.get("mode") == "aggregated":
         kept = {name: value for name, value in kept.items() if not name.startswith("prefill_")}
     elif any(name.startswith("prefill_") for name in given):

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError
 from shardwise.formats.load import workload_from
+from shardwise.formats.origin import Origin
 from shardwise.hardware.catalogue import load_device
 from shardwise.hardware.device import Device
 from shardwise.models.architecture import Model
+from shardwise.models.catalogue import find_config
+from shardwise.models.huggingface import model_from_config
 from shardwise.serving.deployment import Deployment
 from shardwise.serving.replica import Replica
 from shardwise.serving.resolve import faults, resolve_deployment
@@ -22,6 +26,15 @@ class Prepared:
     deployment: Deployment
     replicas: list[Replica]
     workload: Workload
+
+
+def origin_of(spec: str | Path) -> Origin:
+    name, config = find_config(str(spec))
+    return Origin(name=name, config=config)
+
+
+def model_of(origin: Origin) -> Model:
+    return model_from_config(origin.config or {}, origin.name)
 
 
 def prepare(

@@ -44,7 +44,9 @@ class Replica:
         return _TRANSFER_LATENCY_S + max(sent / self.kv_copies, received) / rate
 
 
-def replica_of(deployment: Deployment, pool: Pool, calibration: Calibration) -> Replica:
+def replica_of(
+    deployment: Deployment, pool: Pool, calibration: Calibration, cost: StepCost | None
+) -> Replica:
     """With pp, a replica is pp lanes, each with a batch in flight and a share of the KV and the seats."""
     constants = calibration.constants(pool.device, deployment.engine)
     model, draft, width = deployment.model, drafter(deployment), 1 + deployment.mtp_tokens
@@ -62,7 +64,7 @@ def replica_of(deployment: Deployment, pool: Pool, calibration: Calibration) -> 
         _workspace_bytes(deployment, pool) / GIB,
     )
     kv_cache_gib = pool.device.hbm_gib * deployment.memory_fraction - weights_gib - workspace_gib
-    if pool.kv_cache_gib and pool.kv_cache_gib + weights_gib <= pool.device.hbm_gib:
+    if pool.kv_cache_gib and pool.kv_cache_gib + weights_gib + workspace_gib <= pool.device.hbm_gib:
         kv_cache_gib = pool.kv_cache_gib
     elif pool.kv_cache_gib:
         kv_cache_gib = min(0, kv_cache_gib)
@@ -71,7 +73,7 @@ def replica_of(deployment: Deployment, pool: Pool, calibration: Calibration) -> 
         pool=pool,
         constants=constants,
         evidence=calibration.serve,
-        cost=StepCost(deployment, pool, constants),
+        cost=cost or StepCost(deployment, pool, constants),
         limits=Limits(
             budget=pool.max_batch_tokens,
             max_seqs=max(1, min(-(-pool.max_seqs // pool.pp), pool.max_batch_tokens // width)),

@@ -77,7 +77,11 @@ def _listed_pools(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
             validate(ListedPool, pool, f"pool {at}: {{}}".format)
             for at, pool in enumerate(settings["pools"], 1)
         )
-        return [{"role": "both", **common, **pool} for pool in listed]
+        pools = [{"role": "both", **common, **pool} for pool in listed]
+        mode = "aggregated" if all(pool["role"] == "both" for pool in pools) else "disaggregated"
+        if settings.get("mode", mode) != mode:
+            raise InputError(f"mode is {settings['mode']}, but the roles of the pools make it {mode}.")
+        return pools
     if settings.get("mode", "disaggregated" if prefill else "aggregated") == "aggregated":
         if prefill:
             raise InputError(
@@ -164,8 +168,9 @@ def faults(deployment: Deployment) -> Iterator[str]:
             yield f"{where}tp {tp} does not divide the {attention.heads} attention heads of {model.name}."
         if isinstance(attention, Attention) and max(tp, attention.kv_heads) % min(tp, attention.kv_heads):
             yield f"{where}tp {tp} is neither a divisor nor a multiple of the {attention.kv_heads} KV heads."
-        if pool.ep > 1 and not model.moe:
-            yield f"{where}ep is {pool.ep}, but {model.name} has no experts; leave ep at 1."
+        for name, ranks in (("ep", pool.ep), ("expert_dp", pool.expert_dp)):
+            if ranks > 1 and not model.moe:
+                yield f"{where}{name} is {ranks}, but {model.name} has no experts; leave it at 1."
 
 
 def _where(deployment: Deployment, pool: Pool) -> str:

@@ -14,6 +14,7 @@ from shardwise.serving.metrics import Summary, falls_behind, summary_ms
 from shardwise.serving.replica import Replica, replica_of
 from shardwise.serving.request import Request
 from shardwise.serving.settings import MAX_PREFILL_STEPS, TargetSettings
+from shardwise.serving.step_cost import StepCost
 from shardwise.serving.workload import Workload
 
 
@@ -112,8 +113,11 @@ class Simulation:
             }
 
 
-def replicas_of(deployment: Deployment, calibration: Calibration) -> list[Replica]:
-    return [replica_of(deployment, pool, calibration) for pool in deployment.pools]
+def replicas_of(
+    deployment: Deployment, calibration: Calibration, cost: StepCost | None = None
+) -> list[Replica]:
+    """A `cost` serves again for a lone pool that differs only in its limits."""
+    return [replica_of(deployment, pool, calibration, cost) for pool in deployment.pools]
 
 
 def check_fit(deployment: Deployment, replicas: Sequence[Replica]) -> None:
@@ -127,7 +131,7 @@ def check_fit(deployment: Deployment, replicas: Sequence[Replica]) -> None:
                 f"its weights take {replica.weights_gib:.1f} GiB a device{cache} and the workspace "
                 f"{replica.workspace_gib:.1f}, of the {pool.device.hbm_gib * deployment.memory_fraction:.1f} "
                 "that the engine may use; "
-                "raise tp, pp or ep, or use a smaller weight_dtype."
+                f"{'lower kv_cache_gib, ' * bool(cache)}raise tp, pp or ep, or use a smaller weight_dtype."
             )
 
 
@@ -209,7 +213,7 @@ def extents(deployment: Deployment, workload: Workload) -> Iterator[tuple[str, E
         formats = {name: getattr(deployment, name) for name in ("weight_dtype", "kv_dtype", "mtp_tokens")}
         load = {
             "input_tokens": round(fmean(workload.input_tokens)),
-            "load": "open" if workload.request_rate else "closed",
+            "load": "at a set rate" if workload.request_rate else "closed",
         }
         yield pool.device.name, {**sizes, **formats, **load}
 
@@ -262,8 +266,3 @@ def _caveats(deployment: Deployment, workload: Workload, result: Simulation) -> 
         peak = {"fp8": pool.device.fp8_tflops, "int8": pool.device.int8_tops, "fp4": pool.device.fp4_tflops}
         if not peak.get(deployment.activation_dtype, True):
             yield f"{pool.device.name} has no {deployment.activation_dtype} arithmetic, and uses 16 bits."
-    if deployment.mtp_tokens:
-        yield (
-            f"With each draft kept {deployment.mtp_acceptance:.0%} of the time, a step gains "
-            f"{deployment.tokens_a_step:.2f} tokens; give your own --mtp-acceptance."
-        )

@@ -1,0 +1,128 @@
+"""Reports of serving plans."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardwise.errors import flag
+from shardwise.report import parts
+from shardwise.report.parts import figure, heading
+from shardwise.serving.planning.result import Plan, Planned
+
+_SIZES = {"tp": "tp", "pp": "pp", "ep": "ep", "attention_dp": "dp"}
+
+
+def serving_plan_report(plan: Plan) -> Iterator[RenderableType]:
+    if not plan.plans:
+        yield Text("No deployment meets the targets.", style="bold red")
+        yield Text(plan.reason or "")
+        if plan.closest:
+            yield heading("The closest")
+            yield _ranking(plan, plan.closest)
+        return
+    best = plan.plans[0]
+    result = best.simulation
+    if plan.question == "pareto_front":
+        yield Text(f"{result.model}: speed for a user against throughput for a device", style="bold")
+        yield Text("Each is simulated under a closed loop. Give --ttft-ms or --tpot-ms to choose one.\n")
+        yield _front(plan.plans)
+    else:
+        cost = f", for {figure(best.cost_per_hour)} an hour" if best.cost_per_hour else ""
+        yield Text(
+            f"{result.model}: {figure(best.request_rate)} requests/s on {result.devices:,} devices{cost}",
+            style="bold",
+        )
+        yield Text(
+            f"Targets hold at p{plan.percentile:g}; {plan.deployments_considered:,} deployments considered.\n"
+        )
+        yield _ranking(plan, plan.plans)
+    if plan.disaggregation:
+        yield Text(f"\n{plan.disaggregation}")
+    yield heading("The first")
+    yield parts.facts(
+        {
+            "Throughput": f"{figure(result.output_tokens_per_s)} output tokens/s, "
+            f"{figure(best.tokens_per_s_per_device)} a device",
+            "Mean TPOT": f"{figure(result.tpot_ms.mean)} ms "
+            f"(80% range {figure(result.tpot_low_ms)} to {figure(result.tpot_high_ms)})",
+            "Deployment": " ".join(_options(best.deployment)),
+        }
+    )
+    yield from parts.notes(plan.notes)
+
+
+def _options(settings: Mapping[str, Any]) -> Iterator[str]:
+    """The options that make `simulate` run it. A size of 1 is left out where nothing inherits."""
+    for name in sorted(settings, key=lambda name: name.startswith("prefill_")):
+        value, plain = settings[name], name.removeprefix("prefill_")
+        if isinstance(value, bool):
+            yield flag(name if value else f"no_{name}")
+        elif plain not in ("pp", "ep", "attention_dp") or value != 1 or settings[plain] != 1:
+            yield f"{flag(name)}={value}"
+
+
+def _layout(planned: Planned, plans: Sequence[Planned]) -> str:
+    """A line for each side, and one for what else tells the plans apart."""
+    settings = planned.deployment
+
+    def varies(*names: str) -> bool:
+        return len({each.deployment[name] for each in plans for name in names if name in each.deployment}) > 1
+
+    lines = []
+    for side in ("prefill_", "") if "prefill_replicas" in settings else ("",):
+        sizes = " ".join(
+            f"{short}{settings[side + name]}"
+            for name, short in _SIZES.items()
+            if settings[side + name] > 1 or name == "tp"
+        )
+        role = "P " if side else "D " * ("prefill_replicas" in settings)
+        device = f" {settings[side + 'device']}" * varies("device", "prefill_device")
+        lines.append(f"{role}{settings[side + 'replicas']} x {sizes}{device}")
+    extras = [
+        f"{label}{settings[name]}"
+        for name, label in (("weight_dtype", ""), ("kv_dtype", "kv "))
+        if varies(name)
+    ]
+    extras += [f"mtp{settings['mtp_tokens']}"] * bool(settings["mtp_tokens"])
+    return "\n".join([*lines, *[" ".join(extras)] * bool(extras)])
+
+
+def _ranking(plan: Plan, plans: Sequence[Planned]) -> RenderableType:
+    stat = {50: "median", 99: "p99"}.get(round(plan.percentile), "p90")
+    priced = plans[0].cost_per_hour is not None
+    rows = (
+        (
+            *(
+                _layout(each, plans),
+                figure(each.cost_per_hour or 0) if priced else each.simulation.devices,
+                figure(each.request_rate),
+            ),
+            *(figure(getattr(times, stat)) for times in (each.simulation.ttft_ms, each.simulation.tpot_ms)),
+            each.limited_by,
+        )
+        for each in plans
+    )
+    header = (
+        "replicas",
+        "cost\nan hour" if priced else "devices",
+        "requests\na second",
+        f"{stat}\nTTFT ms",
+        f"{stat}\nTPOT ms",
+        "limited by",
+    )
+    return parts.table(header, rows, words=(0, 5))
+
+
+def _front(plans: Sequence[Planned]) -> RenderableType:
+    rows = (
+        (
+            *(_layout(each, plans), each.concurrency, figure(each.tokens_per_s_per_user or 0)),
+            *(figure(each.tokens_per_s_per_device), figure(each.simulation.ttft_ms.median)),
+        )
+        for each in plans
+    )
+    return parts.table(
+        ("replicas", "users", "tokens/s\na user", "tokens/s\na device", "median\nTTFT ms"), rows
+    )

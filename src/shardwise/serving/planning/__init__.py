@@ -1,0 +1,1 @@
+"""Searching for the best deployment: a steady-state model ranks the candidates, and simulation decides."""

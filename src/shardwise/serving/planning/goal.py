@@ -1,0 +1,68 @@
+"""What a search is asked: its settings, its targets and its traffic."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from shardwise.hardware.device import MAX_DEVICES
+from shardwise.serving.deployment import Dtype
+from shardwise.serving.settings import ServeSettings
+from shardwise.serving.workload import Workload
+from shardwise.validation import Amount, Items, Size, Word
+
+_Dtypes = Sequence[Annotated[Dtype, Word]] | Annotated[Dtype, Word]
+
+
+class Choices(TypedDict, total=False):
+    """What only a search takes, and the settings of which it takes several."""
+
+    device: Annotated[
+        Sequence[str] | str,
+        Items,
+        Field(description="A built-in device or a YAML datasheet; repeat to compare."),
+    ]
+    devices: Annotated[
+        Size, Field(le=MAX_DEVICES, description="Devices at hand; with request_rate, the most.")
+    ]
+    price_per_device_hour: Annotated[
+        Sequence[Amount] | Amount, Items, Field(description="One price, or one for each device type.")
+    ]
+    weight_dtype: Annotated[
+        _Dtypes, Items, Field(description="The config's if unset; repeat to allow several.")
+    ]
+    kv_dtype: Annotated[_Dtypes, Items, Field(description="bf16 if unset; repeat to allow several.")]
+    percentile: Annotated[
+        float, Field(ge=50, le=99.9, description="Of requests that must meet each target; 90.")
+    ]
+    top: Annotated[Size, Field(le=50, description="How many deployments to show; 3 if unset.")]
+
+
+PINS = {
+    name: hint
+    for name, hint in ServeSettings.__annotations__.items()
+    if name not in (*Choices.__annotations__, "pools")
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Targets:
+    ttft_s: float = math.inf
+    tpot_s: float = math.inf
+    share: float = 0.9  # of requests that must meet each
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Traffic:
+    """The user's load, at any rate. The lengths are those of a sample of it."""
+
+    at: Callable[[float, int], Workload]  # a rate, and how many requests; a trace has as many as it has
+    replays: bool  # whether it is a trace, whose every request counts
+    input_tokens: float  # the mean that must be computed, without what a hit rate finds cached
+    long_input_tokens: float  # the same at the targets' percentile
+    context_tokens: float  # the mean that a decoding request holds
+    output_tokens: float
+    longest: int  # of a prompt and its output together

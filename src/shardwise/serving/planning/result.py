@@ -1,0 +1,62 @@
+"""The answer to "how should I deploy this?"."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardwise.serving.simulate import Simulation
+
+Question = Literal["most_traffic", "least_cost", "given_load", "pareto_front"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Planned:
+    deployment: Mapping[str, Any]  # settings that `simulate` takes
+    request_rate: float  # the highest that meets the targets; under a closed loop, the one that it reached
+    concurrency: int | None
+    limited_by: str | None
+    cost_per_hour: float | None
+    simulation: Simulation
+
+    @property
+    def tokens_per_s_per_user(self) -> float | None:
+        return 1e3 / self.simulation.tpot_ms.mean if self.simulation.tpot_ms.mean else None
+
+    @property
+    def tokens_per_s_per_device(self) -> float:
+        return self.simulation.output_tokens_per_s / self.simulation.devices
+
+    def to_dict(self) -> dict[str, Any]:
+        own = (
+            "request_rate",
+            "concurrency",
+            "limited_by",
+            "cost_per_hour",
+            "tokens_per_s_per_user",
+            "tokens_per_s_per_device",
+        )
+        return {
+            "deployment": dict(self.deployment),
+            **{name: getattr(self, name) for name in own},
+            **self.simulation.to_dict(),
+        }
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Plan:
+    """`plans` is best first. If it is empty, `reason` says why, and `closest` has the best there is."""
+
+    question: Question
+    percentile: float
+    plans: tuple[Planned, ...]
+    deployments_considered: int
+    disaggregation: str | None = None  # whether it pays
+    reason: str | None = None
+    closest: tuple[Planned, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        plain = ("question", "percentile", "deployments_considered", "disaggregation", "reason", "notes")
+        listed = {name: [each.to_dict() for each in getattr(self, name)] for name in ("plans", "closest")}
+        return listed | {name: getattr(self, name) for name in plain}

@@ -1,0 +1,262 @@
+"""The three questions: the most traffic on given devices, the least cost for a rate, and the Pareto front."""
+
+import heapq
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Any
+
+from shardwise.serving.planning.goal import Targets
+from shardwise.serving.planning.space import Candidate, Space
+from shardwise.serving.planning.trials import Threshold, Trial, Verdict
+from shardwise.serving.settings import MAX_ENGINES, TargetSettings
+from shardwise.serving.simulate import Simulation
+from shardwise.serving.workload import Workload
+
+Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # the built-in, or a pool's
+
+_CHALLENGE = 1.02  # a challenger must beat the best by so much
+_DOUBT = 1.2  # how far the steady state may misjudge one candidate against another
+_CHALLENGE_REQUESTS, _LEAST_CHALLENGES = 20_000, 2  # what is simulated for the challengers of a search
+_HOPE = 1.08  # how far it may underrate one
+_MOST_SIZINGS = 60
+_FRONT_POINTS = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    candidate: Candidate
+    rate: float
+    limit: str | None
+    simulation: Simulation
+    concurrency: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    space: Space
+    targets: Targets
+    prices: Mapping[str, float]  # of each device's hour; empty if not known
+    top: int
+    map: Map
+
+    def candidates(self, rate: float | None = None, targets: Targets | None = None) -> list[Candidate]:
+        found = self.space.candidates(
+            targets or self.targets, rate, lambda device: self.prices.get(device, 1)
+        )
+        return sorted(
+            (each for each in found if each.rate and self._allowed(each)), key=lambda each: -each.rate
+        )
+
+    def trial(self, candidate: Candidate) -> Trial:
+        settings, targets = candidate.settings, self.targets
+        bill = TargetSettings()
+        if self.prices:
+            bill["price_per_device_hour"] = self.prices[settings["device"]]
+            bill["prefill_price_per_device_hour"] = self.prices[
+                settings.get("prefill_device", settings["device"])
+            ]
+        if targets.ttft_s < math.inf:
+            bill["ttft_ms"] = 1e3 * targets.ttft_s
+        if targets.tpot_s < math.inf:
+            bill["tpot_ms"] = 1e3 * targets.tpot_s
+        return Trial(
+            deployment=self.space.deployment(settings),
+            calibration=self.space.calibration,
+            traffic=self.space.traffic,
+            targets=targets,
+            bill=bill,
+            guess=candidate.rate,
+            e2e_s=candidate.e2e_s,
+        )
+
+    def most_traffic(self, candidates: list[Candidate]) -> list[Answer]:
+        """Try each mode's likeliest, and learn from them; then the likeliest shapes; then challengers."""
+        held: list[tuple[Candidate, Threshold]] = []
+        shares: dict[Hashable, float] = {}
+        untried = list(candidates)
+        for top in (1, self.top):
+            ranked = sorted(untried, key=lambda each: -each.corrected(shares).rate)
+            shapes = {each.shape for each, _ in held}
+            leaders = _leaders(
+                [each for each in ranked if each.shape not in shapes], max(1, top - 1), not held
+            )
+            trials = [self.trial(each.corrected(shares)) for each in leaders]
+            for candidate, threshold in zip(leaders, self.map(Trial.threshold, trials), strict=True):
+                untried.remove(candidate)
+                if threshold:
+                    held.append((candidate, threshold))
+                    shares |= _lesson(candidate, threshold)
+        spent = 0
+        for number, candidate in enumerate(
+            sorted((each.corrected(shares) for each in untried), key=lambda each: -each.rate)
+        ):
+            trial, best = self.trial(candidate), max((threshold.rate for _, threshold in held), default=0)
+            if min(candidate.rate * _DOUBT, trial.ceiling) < best * _CHALLENGE or (
+                number >= _LEAST_CHALLENGES and spent > _CHALLENGE_REQUESTS * (1 if best else 4)
+            ):
+                break
+            spent += trial.requests * (1 if best else 8)
+            if (not best or trial.meets(best * _CHALLENGE)) and (threshold := trial.threshold()):
+                held.append((candidate, threshold))
+        return self._confirmed(sorted(held, key=lambda pair: -pair[1].rate))
+
+    def _confirmed(self, held: list[tuple[Candidate, Threshold]]) -> list[Answer]:
+        """The best must hold in a long run. What that takes off its rate is taken off the others' too."""
+        shown = _leaders([candidate for candidate, _ in held], self.top)
+        answers, share = list[Answer](), 0.0
+        for candidate, threshold in (pair for pair in held if pair[0] in shown):
+            trial = self.trial(candidate)
+            if result := trial.confirmed(threshold.rate * (share or 1 / trial.margin), long=not answers):
+                answers.append(Answer(candidate, result[0], threshold.limit, result[1]))
+                share = share or result[0] / threshold.rate
+        return [*answers[:1], *sorted(answers[1:], key=lambda answer: -answer.rate)]
+
+    def least_cost(self, candidates: list[Candidate], rate: float) -> list[Answer]:
+        """Cheapest first, each candidate grows until it serves the rate."""
+        order, answers, failures = count(), dict[Hashable, Answer](), 0
+        sized = [_enough(each, rate / _HOPE, self.space.pins) for each in candidates]
+        queue = sorted(
+            (self.cost(each), -each.rate, next(order), each) for each in sized if self._allowed(each)
+        )
+        while queue and len(answers) < self.top and failures < _MOST_SIZINGS * (1 if answers else 4):
+            candidate = heapq.heappop(queue)[-1]
+            if candidate.shape in answers:
+                continue
+            trial = self.trial(candidate)
+            threshold = trial.threshold() if trial.meets(rate * trial.margin) else None
+            result = threshold and trial.confirmed(max(rate, threshold.rate / trial.margin), long=True)
+            if threshold and result and result[0] >= rate * (1 - 1e-3):
+                answers[candidate.shape] = Answer(candidate, result[0], threshold.limit, result[1])
+                continue
+            failures += max(1, trial.requests // 3000)
+            larger = _enough(
+                candidate, candidate.rate * (1.03 + failures / _MOST_SIZINGS / 10), self.space.pins
+            )
+            if larger.rate > candidate.rate and self._allowed(larger):
+                heapq.heappush(queue, (self.cost(larger), -larger.rate, next(order), larger))
+        return sorted(answers.values(), key=lambda answer: (self.cost(answer.candidate), -answer.rate))
+
+    def under_load(self, workload: Workload) -> list[Answer]:
+        """For a closed loop or a batch: the deployments that finish it soonest within the targets."""
+        lenient = replace(self.targets, ttft_s=math.inf)
+        if slots := workload.concurrency:  # by Little's law, slots allow only so fast a rate
+            limits_s = [time_s for time_s in self._tpot_limits_s() if time_s < lenient.tpot_s]
+            found = (
+                each
+                for time_s in (*limits_s, lenient.tpot_s)
+                for each in self.candidates(None, replace(lenient, tpot_s=time_s))
+            )
+            candidates = sorted(found, key=lambda each: -min(each.rate, slots / each.e2e_s))
+        else:
+            candidates = self.candidates(None, lenient)
+        leaders = _leaders([each for each in candidates if not self._limits_seats(each)], 2 * self.top + 2)
+        results = self.map(_run, [(self.trial(each), workload) for each in leaders])
+        answers = [
+            Answer(each, result.requests_per_s, None, result, slots)
+            for each, (result, verdict) in zip(leaders, results, strict=True)
+            if verdict.strain <= 1
+        ]
+        return _distinct(sorted(answers, key=lambda answer: -answer.rate))
+
+    def front(self, closed: Callable[[int], Workload]) -> list[Answer]:
+        """For a range of speeds a user, the likeliest deployment under a closed loop; less the beaten."""
+        points = {}
+        for time_s in self._tpot_limits_s():
+            candidates = self.candidates(None, Targets(tpot_s=time_s, share=0.5))
+            if best := next((each for each in candidates if not self._limits_seats(each)), None):
+                points[best.shape, max(1, round(best.rate * best.e2e_s))] = best
+        jobs = [(self.trial(each), closed(slots)) for (_, slots), each in points.items()]
+        answers = [
+            Answer(each, result.requests_per_s, None, result, slots)
+            for ((_, slots), each), (result, _) in zip(points.items(), self.map(_run, jobs), strict=True)
+        ]
+        front, quickest_ms = [], math.inf
+        for answer in sorted(
+            answers, key=lambda each: -each.simulation.output_tokens_per_s / each.simulation.devices
+        ):
+            if answer.simulation.tpot_ms.mean < quickest_ms:
+                front.append(answer)
+                quickest_ms = answer.simulation.tpot_ms.mean
+        return front
+
+    def quickest(self) -> Iterator[tuple[Answer, Verdict]]:
+        """The deployments with the shortest TTFT and TPOT, each serving one request at a time."""
+        lone = [(side, side.model.at(0.01, prefills=True)) for side in self.space.sides()]
+        for figure in ("ttft_s", "tpot_s") if lone else ():
+            side, steady = min(lone, key=lambda pair: getattr(pair[1], figure))
+            pins = {name: value for name, value in self.space.pins.items() if not name.startswith("prefill_")}
+            candidate = Candidate(
+                {**pins, **side.settings, "mode": "aggregated", "replicas": 1}, steady.rate, steady.rate
+            )
+            result, verdict = self.trial(candidate).run(self.space.traffic.at(steady.rate, 200))
+            yield Answer(candidate, steady.rate, None, result), verdict
+
+    def cost(self, candidate: Candidate) -> float:
+        """An hour's price; without prices, the number of devices."""
+        settings = candidate.settings
+        return sum(
+            _devices(settings, side) * self.prices.get(settings.get(f"{side}device", ""), 1)
+            for side in ("", "prefill_")
+        )
+
+    def _allowed(self, candidate: Candidate) -> bool:
+        devices = sum(_devices(candidate.settings, side) for side in ("", "prefill_"))
+        return devices <= min(self.space.devices or MAX_ENGINES, MAX_ENGINES)
+
+    def _limits_seats(self, candidate: Candidate) -> bool:
+        return "max_seqs" in candidate.settings and "max_seqs" not in self.space.pins
+
+    def _tpot_limits_s(self) -> list[float]:
+        """From the quickest that any deployment decodes to the pace of the fullest."""
+        models = [side.model for side in self.space.sides()]
+        if not models:
+            return []
+        low_s = min(model.at(1, prefills=False).tpot_s for model in models)
+        high_s = max(
+            (model.decoding(Targets(share=0.5), prefills=True) for model in models),
+            key=lambda each: each.tpot_s,
+        ).tpot_s
+        ratio = min(high_s / low_s, 50) if low_s else 1
+        return [1.05 * low_s * ratio ** (point / (_FRONT_POINTS - 1)) for point in range(_FRONT_POINTS)]
+
+
+def _run(job: tuple[Trial, Workload]) -> tuple[Simulation, Verdict]:
+    return job[0].run(job[1])
+
+
+def _devices(settings: Mapping[str, Any], side: str) -> int:
+    return int(
+        math.prod(settings.get(f"{side}{name}", 0) for name in ("replicas", "tp", "pp", "attention_dp"))
+    )
+
+
+def _enough(candidate: Candidate, rate: float, pins: Mapping[str, Any]) -> Candidate:
+    """With each side that is not pinned grown to a steady rate."""
+    counts = [
+        now if name in pins else max(now, math.ceil(now * rate / own))
+        for name, own in (("replicas", candidate.decode_rate), ("prefill_replicas", candidate.prefill_rate))
+        if (now := candidate.settings.get(name))
+    ]
+    return candidate.scaled(*counts)
+
+
+def _lesson(candidate: Candidate, threshold: Threshold) -> dict[Hashable, float]:
+    """The share of its steady rate that the side which gave way really reached."""
+    if "prefill_replicas" in candidate.settings and threshold.limit not in ("KV memory", "the TPOT target"):
+        return {candidate.side("prefill_"): min(1, threshold.rate / candidate.prefill_rate)}
+    return {candidate.side(""): threshold.rate / candidate.decode_rate}
+
+
+def _leaders(candidates: Sequence[Candidate], top: int, each_mode: bool = True) -> list[Candidate]:
+    """The first of each of the first shapes, and the first of each mode."""
+    shapes = {each.shape: each for each in reversed(candidates)}
+    firsts = list(islice((each for each in candidates if shapes[each.shape] is each), top))
+    modes = {each.settings["mode"]: each for each in reversed(candidates) if each_mode}
+    return [*firsts, *(each for each in modes.values() if each not in firsts)]
+
+
+def _distinct(answers: Sequence[Answer]) -> list[Answer]:
+    firsts = {each.candidate.shape: each for each in reversed(answers)}
+    return [each for each in answers if firsts[each.candidate.shape] is each]

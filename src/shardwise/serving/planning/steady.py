@@ -1,0 +1,135 @@
+"""A replica's rate in a steady state, by queueing formulas. It only ranks candidates for simulation."""
+
+import math
+from statistics import NormalDist
+from typing import NamedTuple
+
+from shardwise.serving.deployment import Deployment
+from shardwise.serving.planning.goal import Targets, Traffic
+from shardwise.serving.replica import Replica
+from shardwise.serving.scheduler import Batch, attended
+
+_HALVINGS = 9
+
+
+class Steady(NamedTuple):
+    """Of one replica."""
+
+    rate: float
+    decoders: float  # in each engine
+    ttft_s: float  # at the targets' percentile
+    tpot_s: float
+
+
+class SteadyModel:
+    def __init__(self, deployment: Deployment, replica: Replica, traffic: Traffic) -> None:
+        self._replica, self._traffic, self._gain = replica, traffic, deployment.tokens_a_step
+        self._mixed, self._engines = deployment.mixed_steps, replica.pool.attention_dp
+        paging = replica.paging
+        held = traffic.context_tokens + paging.reserve_output * traffic.output_tokens / 2
+        self.seats = min(replica.limits.max_seqs, paging.units / paging.most_units(math.ceil(held)))
+        constants = replica.constants
+        self._front_s = (
+            constants.request_s + constants.intake_s + constants.tokenize_s * traffic.long_input_tokens
+        )
+
+    def decoding(self, targets: Targets, prefills: bool) -> Steady:
+        """The fastest state that meets the targets; failing that, the state of a lone request, at rate 0."""
+        spread = NormalDist().inv_cdf(targets.share)
+
+        def state(decoders: float) -> Steady:
+            return self.at(decoders, prefills, spread, 1 - targets.share)
+
+        def meets(each: Steady) -> bool:
+            return each.tpot_s <= targets.tpot_s and each.ttft_s <= targets.ttft_s
+
+        # Engines' loads vary as a Poisson count's, and the busy ones must still have seats.
+        low, high = 0.02, max(0.3, (math.sqrt(spread**2 + 4 * self.seats) - spread) ** 2 / 4)
+        if meets(best := state(high)):
+            return best
+        if not meets(best := state(low)):
+            return best._replace(rate=0)
+        for _ in range(_HALVINGS):
+            if meets(tried := state(middle := math.sqrt(low * high))):
+                low, best = middle, tried
+            else:
+                high = middle
+        return best
+
+    def at(self, decoders: float, prefills: bool, spread: float = 0, tail: float = 0.5) -> Steady:
+        """With so many decoders in each engine on average."""
+        traffic, engines = self._traffic, self._engines
+        count, outputs = max(1, round(decoders)), max(1, traffic.output_tokens - 1)
+        batch = self._decoders(count)
+        step_s = self._replica.cost.step_s([batch] * engines)
+        stall_s = service_s = 0.0
+        together = 1  # engines of the group that prefill in the same steps
+        for _ in range(1 + 2 * (prefills and engines > 1)):
+            if prefills:
+                service_s, steps = self._prefill_s(traffic.input_tokens, batch, together)
+                stall_s = (service_s - self._mixed * steps * step_s) * engines / together
+            rate = decoders / (outputs * step_s / self._gain + decoders * stall_s)
+            together = min(engines, max(1, round(rate * engines * service_s + 0.5)))
+        # A request in a busy spell shares its steps with more others, and with more prefills.
+        busy = count + round(spread * math.sqrt(decoders) * 0.7)
+        busy_step_s = self._replica.cost.step_s([self._decoders(busy)] * engines)
+        tpot_s = busy_step_s / self._gain + (decoders + busy - count) * stall_s / outputs
+        ttft_s = 0.0
+        if prefills:
+            wait_s = _wait_s(rate * service_s, service_s, 1, tail) + step_s
+            ttft_s = self._front_s + wait_s + service_s * traffic.long_input_tokens / traffic.input_tokens
+        return Steady(
+            rate * engines * self._replica.pool.pp, decoders, ttft_s, tpot_s * (traffic.output_tokens > 1)
+        )
+
+    def prefilling(self, targets: Targets, replicas: int, transfer_s: float) -> Steady:
+        """One of so many replicas that only prefill, with the number of prompts a step that serves most."""
+        traffic, engines, lanes = self._traffic, self._engines, self._replica.pool.pp
+        fixed_s = self._front_s + transfer_s + self._replica.constants.handoff_s
+        longer, most = (
+            traffic.long_input_tokens / traffic.input_tokens,
+            self._replica.limits.budget // traffic.input_tokens,
+        )
+        best = Steady(0, 0, math.inf, 0)
+        for prompts in {1, *(size for size in (2, 4, 8, 32) if size < most), max(1, most)}:
+            step_s = self._prefill_s(traffic.input_tokens, Batch(), engines, prompts)[0]
+            # Engines that step together wait for the fullest, so the others have less to do.
+            served = prompts - 0.35 * (engines > 1)
+            each_s, servers = max(transfer_s, step_s / served), replicas * engines * lanes
+            # A prompt that shares its step has first waited for the one before.
+            ttft_s = fixed_s + step_s * (longer + (0.9 if prompts > 1 or engines > 1 else 0))
+            low, high = 0.0, 0.97
+            for _ in range(_HALVINGS if ttft_s < targets.ttft_s else 0):
+                use = (low + high) / 2
+                meets = ttft_s + _wait_s(use, each_s, servers, 1 - targets.share) <= targets.ttft_s
+                low, high = (use, high) if meets else (low, use)
+            best = max(best, Steady(low * engines * lanes / each_s, 0, ttft_s, 0), key=lambda each: each.rate)
+        return best
+
+    def _decoders(self, count: int) -> Batch:
+        context = self._traffic.context_tokens
+        return Batch(count, round(count * context), round(count * min(context, self._replica.paging.window)))
+
+    def _prefill_s(
+        self, prompt: float, beside: Batch, together: int, prompts: float = 1
+    ) -> tuple[float, int]:
+        """The time and the steps to prefill some prompts in each of `together` engines."""
+        replica, tokens = self._replica, max(1, round(prompt))
+        beside = beside if self._mixed else Batch()
+        room = max(1, replica.limits.budget - beside.decoders * (1 + replica.paging.lookahead))
+        steps = math.ceil(round(tokens * prompts) / room)
+        batch = beside._replace(
+            prefill_tokens=math.ceil(tokens * prompts / steps),
+            prefills=math.ceil(prompts),
+            pairs=round(attended(tokens, tokens) * prompts / steps),
+            window_pairs=round(attended(tokens, replica.paging.window) * prompts / steps),
+        )
+        return steps * replica.cost.step_s([batch] * together + [beside] * (self._engines - together)), steps
+
+
+def _wait_s(use: float, service_s: float, servers: int, tail: float) -> float:
+    """The wait that only a `tail` of requests exceed, with fixed service times."""
+    if use >= 1:
+        return math.inf
+    waiting = use ** math.sqrt(servers)
+    return service_s / (2 * servers * (1 - use)) * math.log(max(1, 1.5 * waiting / tail))

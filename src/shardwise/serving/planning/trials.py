@@ -1,0 +1,160 @@
+"""Simulating a candidate: whether it meets the targets at a rate, and the highest rate at which it does."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from shardwise.costs.constants import Calibration
+from shardwise.serving.deployment import Deployment
+from shardwise.serving.metrics import percentile
+from shardwise.serving.planning.goal import Targets, Traffic
+from shardwise.serving.replica import Replica
+from shardwise.serving.settings import TargetSettings
+from shardwise.serving.simulate import Simulation, replicas_of, simulate
+from shardwise.serving.workload import Workload
+
+_MANY = 6000  # requests
+_TAIL_REQUESTS = 100  # a trial has at least so many beyond the percentile
+_MOST_REQUESTS = 300_000
+_WAIT_SHARE = 0.02  # of a trial's length: a queue that has grown past this would go on growing
+_PRECISION = 1.025
+_LOWEST_SHARE = 1 / 200  # of the steady state's rate, below which a candidate is given up
+_SPARE = 0.96
+_FULL = 0.95
+
+
+class Verdict(NamedTuple):
+    """`strain` is the worst figure over its limit, and `cause` says which that was."""
+
+    strain: float
+    cause: str
+    ttft_s: float
+    tpot_s: float
+
+
+class Threshold(NamedTuple):
+    """The highest rate that met the targets in a short trial, and what failed just above it."""
+
+    rate: float
+    limit: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Trial:
+    """One candidate, with all that it takes to simulate it in another process."""
+
+    deployment: Deployment
+    calibration: Calibration
+    traffic: Traffic
+    targets: Targets
+    bill: TargetSettings
+    guess: float  # of the highest rate
+    e2e_s: float
+
+    @property
+    def requests(self) -> int:
+        """Of a short trial, which ranks. It lasts six requests' lives; three, where that takes many."""
+        alive = self.guess * self.e2e_s
+        wanted = max(min(6 * alive, _MANY), 3 * alive, _TAIL_REQUESTS / (1 - self.targets.share))
+        return round(min(wanted, _MOST_REQUESTS))
+
+    @property
+    def long_requests(self) -> int:
+        """Of a trial that confirms. Near its limit a deployment takes many lives to settle."""
+        return round(max(min(6 * self.requests, 2.5 * _MANY), 2.5 * self.requests))
+
+    @property
+    def margin(self) -> float:
+        """By how much another run's luck can move a threshold."""
+        return 1 + max(0.02, 1.5 / math.sqrt(self.requests))
+
+    @property
+    def ceiling(self) -> float:
+        """A trial of few lives has not settled, and flatters; in so large a one the steady state holds."""
+        unsettled = 6 * self.guess * self.e2e_s > 1.5 * self.requests and not self.traffic.replays
+        return self.guess * (_PRECISION if unsettled else 1 / _LOWEST_SHARE)
+
+    def run(self, workload: Workload, replicas: list[Replica] | None = None) -> tuple[Simulation, Verdict]:
+        replicas = replicas or replicas_of(self.deployment, self.calibration)
+        result = simulate(self.deployment, replicas, workload, self.bill)
+        return replace(result, _requests=()), self._judge(result, workload, replicas)
+
+    def meets(self, rate: float) -> bool:
+        return self.run(self.traffic.at(rate, self.requests))[1].strain <= 1
+
+    def threshold(self) -> Threshold | None:
+        """Bracket it from the guess, and halve the bracket."""
+        replicas = replicas_of(self.deployment, self.calibration)
+        low, high, rate, stride, limit = 0.0, math.inf, self.guess, _PRECISION**2, "compute"
+        while high > _PRECISION * low * (1 + 1e-9) and low < self.ceiling:
+            verdict = self.run(self.traffic.at(rate, self.requests), replicas)[1]
+            if verdict.strain <= 1:
+                low, limit = rate, verdict.cause if high == math.inf else limit
+            else:
+                high, limit = rate, verdict.cause
+            if high < _LOWEST_SHARE * self.guess:
+                return None
+            rate = (
+                math.sqrt(low * high) if low and high < math.inf else rate * stride if low else rate / stride
+            )
+            rate, stride = min(rate, self.ceiling), stride**1.6
+        return Threshold(low, limit)
+
+    def confirmed(self, rate: float, long: bool) -> tuple[float, Simulation] | None:
+        """The first rate, from this one down, that meets the targets with a little to spare."""
+        replicas, count = (
+            replicas_of(self.deployment, self.calibration),
+            self.long_requests if long else self.requests,
+        )
+        step = 1.0
+        while (rate := float(f"{rate:.4g}")) > _LOWEST_SHARE * self.guess:
+            result, verdict = self.run(self.traffic.at(rate, count), replicas)
+            if (strain := max(verdict.strain, self._strain(result))) <= _SPARE:
+                return rate, result
+            # Near a limit, latency grows about as the square of the rate; far from one, steps must grow.
+            step = max(min(math.sqrt(strain / _SPARE), 1.06), 1.015, step**1.5)
+            rate /= step
+        return None
+
+    def _strain(self, result: Simulation) -> float:
+        """Of the whole run, as it is reported, where that has the targets' percentile."""
+        name = {0.5: "median", 0.9: "p90", 0.99: "p99"}.get(self.targets.share)
+        ttft_ms, tpot_ms = (getattr(each, name) if name else 0 for each in (result.ttft_ms, result.tpot_ms))
+        return float(max(ttft_ms / self.targets.ttft_s, tpot_ms / self.targets.tpot_s) / 1e3)
+
+    def _judge(self, result: Simulation, workload: Workload, replicas: list[Replica]) -> Verdict:
+        served = [request for request in result._requests if not request.rejected]
+        if result.rejected:
+            return Verdict(math.inf, "KV memory", math.inf, math.inf)
+        span_s = workload.arrivals_s[-1]
+        if span_s and not self.traffic.replays:  # filling up and emptying do not count
+            edge = min(len(served) // 3, round(len(served) * result.e2e_ms.median / 1e3 / span_s))
+            served = served[edge * 5 // 4 : len(served) - edge]
+        ttft_s, tpot_s, queue_s = (
+            percentile(sorted(times_s) or [0], self.targets.share)
+            for times_s in (
+                [each.ttft_s for each in served],
+                [each.tpot_s or 0 for each in served if each.output_tokens > 1],
+                [each.queue_s for each in served],
+            )
+        )
+        waiting = max(2.0 * result.overloaded, queue_s / (_WAIT_SHARE * span_s)) if span_s else 0
+        strains = {
+            "the TPOT target": tpot_s / self.targets.tpot_s,
+            "the TTFT target": ttft_s / self.targets.ttft_s,
+        }
+        cause = max(strains, key=strains.__getitem__)
+        if max(waiting, strains["the TTFT target"]) > 1:
+            cause = self._what_queues(result, replicas) or ("compute" if waiting > 1 else cause)
+        return Verdict(max(waiting, *strains.values()), cause, ttft_s, tpot_s)
+
+    def _what_queues(self, result: Simulation, replicas: list[Replica]) -> str | None:
+        if result.pools[-1].kv_use_peak > _FULL:
+            return "KV memory"
+        if not self.deployment.disaggregated:
+            return None
+        transfer_s = replicas[0].transfer_s(replicas[1], round(self.traffic.input_tokens))
+        links = min(pool.replicas * pool.attention_dp * pool.pp for pool in self.deployment.pools)
+        if (result.offered_requests_per_s or 0) * transfer_s > 0.5 * links:
+            return "the KV link"
+        return "prefill compute" if result.pools[0].busy > 0.7 else None
