@@ -22,6 +22,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.simulator
+	$(BIN)/python -m benchmarks.serving_plan
 
 constants: $(VENV)/.base
 	$(BIN)/shardwise calibrate $(MEASURED) --from-priors --output src/shardwise/costs/shipped.json --held-out out/held-out

@@ -114,3 +114,14 @@ def test_every_real_trace_replays(run, trace):
     result = run(f"{LLAMA} --replicas 4 --router prefix-aware --trace {trace} --json")
     assert result["completed"] == result["requests"] >= 3
     assert (result["cache_hit_rate"] > 0) == ("mooncake" in trace.name)
+
+
+def test_a_saved_plan_simulates_to_the_same_figures(run, tmp_path):
+    load = "--input-tokens 1024 --output-tokens 128"
+    plan = f"serve plan llama-3.1-8b --device h100-sxm --devices 2 {load} --json"
+    best = run(f"{plan} --ttft-ms 300 --tpot-ms 20 --save out --workers 2")["plans"][0]
+    pace = f"--request-rate {best['request_rate']} --num-requests {best['requests']}"
+    again = run(f"serve simulate --from out/deployment.yaml {load} {pace} --json")
+    assert (again["ttft_ms"], again["tpot_ms"]) == (best["ttft_ms"], best["tpot_ms"])
+    assert len(list((tmp_path / "out").iterdir())) == 6
+    assert run(f"{plan} --tpot-ms 1", status=1)["plans"] == []

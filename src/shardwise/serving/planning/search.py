@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -18,7 +19,8 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # the buil
 
 _CHALLENGE = 1.02  # a challenger must beat the best by so much
 _DOUBT = 1.2  # how far the steady state may misjudge one candidate against another
-_CHALLENGE_REQUESTS, _LEAST_CHALLENGES = 20_000, 2  # what is simulated for the challengers of a search
+_CHALLENGE_REQUESTS, _LEAST_CHALLENGES = 9000, 2  # what is simulated for the challengers of a search
+_CHALLENGES_A_SHAPE = 2  # its other limits seldom matter
 _HOPE = 1.08  # how far it may underrate one
 _MOST_SIZINGS = 60
 _FRONT_POINTS = 12
@@ -69,6 +71,7 @@ class Search:
             bill=bill,
             guess=candidate.rate,
             e2e_s=candidate.e2e_s,
+            prefill_binds=candidate.prefill_rate < candidate.decode_rate,
         )
 
     def most_traffic(self, candidates: list[Candidate]) -> list[Answer]:
@@ -88,15 +91,16 @@ class Search:
                 if threshold:
                     held.append((candidate, threshold))
                     shares |= _lesson(candidate, threshold)
-        spent = 0
-        for number, candidate in enumerate(
-            sorted((each.corrected(shares) for each in untried), key=lambda each: -each.rate)
-        ):
+        spent, tried = 0, Counter[Hashable]()
+        for candidate in sorted((each.corrected(shares) for each in untried), key=lambda each: -each.rate):
+            if tried[candidate.shape] == _CHALLENGES_A_SHAPE:
+                continue
             trial, best = self.trial(candidate), max((threshold.rate for _, threshold in held), default=0)
             if min(candidate.rate * _DOUBT, trial.ceiling) < best * _CHALLENGE or (
-                number >= _LEAST_CHALLENGES and spent > _CHALLENGE_REQUESTS * (1 if best else 4)
+                tried.total() >= _LEAST_CHALLENGES and spent > _CHALLENGE_REQUESTS * (1 if best else 4)
             ):
                 break
+            tried[candidate.shape] += 1
             spent += trial.requests * (1 if best else 8)
             if (not best or trial.meets(best * _CHALLENGE)) and (threshold := trial.threshold()):
                 held.append((candidate, threshold))

@@ -10,6 +10,7 @@ from shardwise.serving.replica import Replica
 from shardwise.serving.scheduler import Batch, attended
 
 _HALVINGS = 9
+_BUSIEST = 0.98  # a queue whose server is busier never settles
 
 
 class Steady(NamedTuple):
@@ -41,7 +42,7 @@ class SteadyModel:
             return self.at(decoders, prefills, spread, 1 - targets.share)
 
         def meets(each: Steady) -> bool:
-            return each.tpot_s <= targets.tpot_s and each.ttft_s <= targets.ttft_s
+            return each.tpot_s <= targets.tpot_s and each.ttft_s < targets.ttft_s
 
         # Engines' loads vary as a Poisson count's, and the busy ones must still have seats.
         low, high = 0.02, max(0.3, (math.sqrt(spread**2 + 4 * self.seats) - spread) ** 2 / 4)
@@ -129,7 +130,7 @@ class SteadyModel:
 
 def _wait_s(use: float, service_s: float, servers: int, tail: float) -> float:
     """The wait that only a `tail` of requests exceed, with fixed service times."""
-    if use >= 1:
+    if use >= _BUSIEST:
         return math.inf
     waiting = use ** math.sqrt(servers)
     return service_s / (2 * servers * (1 - use)) * math.log(max(1, 1.5 * waiting / tail))

@@ -50,6 +50,7 @@ class Trial:
     bill: TargetSettings
     guess: float  # of the highest rate
     e2e_s: float
+    prefill_binds: bool  # in the steady state
 
     @property
     def requests(self) -> int:
@@ -98,7 +99,7 @@ class Trial:
                 math.sqrt(low * high) if low and high < math.inf else rate * stride if low else rate / stride
             )
             rate, stride = min(rate, self.ceiling), stride**1.6
-        return Threshold(low, limit)
+        return Threshold(low, "prefill compute" if high == math.inf and self.prefill_binds else limit)
 
     def confirmed(self, rate: float, long: bool) -> tuple[float, Simulation] | None:
         """The first rate, from this one down, that meets the targets with a little to spare."""

@@ -1,0 +1,125 @@
+from itertools import product
+
+import pytest
+
+from shardwise import InputError, serve
+
+SHORT = dict(input_tokens=1024, output_tokens=128)
+LONG = dict(input_tokens=3500, output_tokens=1500)
+H100 = dict(device="h100-sxm")
+
+
+def again(model, best, load, seed=7, times=10, rate=1):
+    count = times * best.simulation.requests
+    settings = dict(request_rate=rate * best.request_rate, num_requests=count, seed=seed)
+    return serve.simulate(model, **best.deployment, **load, **settings)
+
+
+@pytest.mark.parametrize(
+    ("model", "devices", "load", "ttft_ms", "tpot_ms"),
+    [
+        ("qwen3-32b", 8, LONG, 2000, 50),
+        ("llama-3.1-8b", 2, dict(SHORT, length_spread=0.8), 150, 100),
+        ("llama-3.1-8b", 1, dict(input_tokens=8000, output_tokens=600), 20_000, 500),
+    ],
+)
+def test_the_winner_holds_in_a_longer_run_and_has_little_to_spare(model, devices, load, ttft_ms, tpot_ms):
+    best = serve.plan(model, **H100, devices=devices, **load, ttft_ms=ttft_ms, tpot_ms=tpot_ms).plans[0]
+    longer = again(model, best, load)
+    assert best.simulation.devices <= devices and best.limited_by
+    assert longer.ttft_ms.p90 <= 1.1 * ttft_ms and longer.tpot_ms.p90 <= 1.1 * tpot_ms
+    assert not longer.overloaded
+    faster = again(model, best, load, times=1, rate=1.25)
+    assert faster.ttft_ms.p90 > ttft_ms or faster.tpot_ms.p90 > tpot_ms
+
+
+def layouts(devices, experts):
+    """Every way to use all the devices, listed without the search's help."""
+
+    def pools(count):
+        for tp, pp, dp in product((1, 2, 4), (1, 2, 4), (1, 2, 4) if experts else (1,)):
+            if count % (tp * pp * dp) == 0:
+                for ep in {1, tp * dp} if experts else {1}:
+                    yield dict(replicas=count // (tp * pp * dp), tp=tp, pp=pp, attention_dp=dp, ep=ep)
+
+    yield from pools(devices)
+    for count in range(1, devices):
+        for prefill, decode in product(pools(count), pools(devices - count)):
+            yield {f"prefill_{name}": value for name, value in prefill.items()} | decode
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("llama-3.1-8b", dict(devices=2, ttft_ms=300, tpot_ms=20)),
+        ("qwen3-32b", dict(devices=4, ttft_ms=1000, tpot_ms=25, max_batch_tokens=2048)),
+        ("qwen3-30b-a3b", dict(devices=2, ttft_ms=500, tpot_ms=40, max_batch_tokens=4096)),
+    ],
+)
+def test_the_winner_is_within_2_percent_of_an_exhaustive_search(model, settings):
+    def holds(deployment, rate):
+        try:
+            result = serve.simulate(model, **deployment, **SHORT, request_rate=rate, num_requests=2000)
+        except InputError:  # the weights do not fit
+            return False
+        meets = result.ttft_ms.p90 <= settings["ttft_ms"] and result.tpot_ms.p90 <= settings["tpot_ms"]
+        return meets and not result.overloaded
+
+    winner, low, high = serve.plan(model, **H100, **SHORT, **settings).plans[0].deployment, 0, 128
+    for _ in range(13):
+        low, high = (rate, high) if holds(winner, rate := (low + high) / 2) else (low, rate)
+    budgets = [settings["max_batch_tokens"]] if "max_batch_tokens" in settings else [2048, 4096, 8192, 16384]
+    space = [
+        dict(H100, **layout, max_batch_tokens=budget)
+        for layout, budget in product(layouts(settings["devices"], experts="a3b" in model), budgets)
+    ]
+    assert any(holds(each, 0.9 * low) for each in space)
+    assert not [each for each in space if holds(each, 1.02 * low)]
+
+
+def test_the_fewest_devices_serve_the_rate_and_one_replica_fewer_does_not():
+    targets = dict(ttft_ms=300, tpot_ms=20)
+    best = serve.plan(
+        "llama-3.1-8b", **H100, **SHORT, **targets, request_rate=50, tp=1, pp=1, mode="aggregated"
+    )
+    deployment = best.plans[0].deployment
+
+    def p90s(replicas):
+        settings = {**deployment, "replicas": replicas, "request_rate": 50, "num_requests": 5000, "seed": 3}
+        result = serve.simulate("llama-3.1-8b", **settings, **SHORT)
+        return result.ttft_ms.p90 <= 300 and result.tpot_ms.p90 <= 20
+
+    assert best.question == "least_cost" and best.plans[0].request_rate >= 50
+    assert p90s(deployment["replicas"]) and not p90s(deployment["replicas"] - 1)
+
+
+@pytest.mark.parametrize(("prices", "device"), [([1, 10], "h100-sxm"), ([10, 1], "h200-sxm")])
+def test_prices_choose_the_device(prices, device):
+    offer = dict(device=["h100-sxm", "h200-sxm"], price_per_device_hour=prices)
+    best = serve.plan("llama-3.1-8b", **offer, **SHORT, request_rate=20, tpot_ms=30, top=1).plans[0]
+    assert best.deployment["device"] == device and best.cost_per_hour == best.simulation.devices
+
+
+def test_no_point_of_the_front_beats_another():
+    front = serve.plan("llama-3.1-8b", **H100, devices=2, **SHORT).plans
+    users, devices = (
+        [getattr(each, f"tokens_per_s_per_{name}") for each in front] for name in ("user", "device")
+    )
+    assert len(front) > 3 and users == sorted(users) and devices == sorted(devices, reverse=True)
+
+
+def test_a_pin_holds_in_every_plan():
+    pins = dict(tp=1, mode="disaggregated", max_seqs=64)
+    plans = serve.plan("llama-3.1-8b", **H100, devices=4, **SHORT, tpot_ms=20, **pins).plans
+    assert plans and all(each.deployment.items() >= pins.items() for each in plans)
+
+
+def test_a_target_that_cannot_be_met_is_named_with_the_best_there_is():
+    result = serve.plan("qwen3-32b", **H100, devices=2, **SHORT, ttft_ms=5000, tpot_ms=2)
+    assert not result.plans and "TPOT target of 2 ms" in result.reason and "TTFT" not in result.reason
+    assert min(each.simulation.tpot_ms.p90 for each in result.closest) > 2
+
+
+def test_a_contradictory_pin_is_bad_input():
+    with pytest.raises(InputError, match="3"):
+        serve.plan("llama-3.1-8b", **H100, devices=8, **SHORT, tpot_ms=20, tp=3)
