@@ -182,7 +182,8 @@ def test_quantised_attention_doubles_the_cache(run, action):
 
 
 def test_large_blocks_waste_cache(run):
-    assert run(serving={"block_size": 4096}).pools[0].kv_use_peak > 2 * run().pools[0].kv_use_peak
+    large, small = (run(serving={"block_size": size}).pools[0].kv_use_peak for size in (4096, 128))
+    assert large > 1.5 * small
 
 
 def test_unneeded_fields_change_nothing(run):

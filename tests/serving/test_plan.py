@@ -4,14 +4,14 @@ import pytest
 
 from shardwise import InputError, serve
 
-SHORT = dict(input_tokens=1024, output_tokens=128)
-LONG = dict(input_tokens=3500, output_tokens=1500)
-H100 = dict(device="h100-sxm")
+SHORT = {"input_tokens": 1024, "output_tokens": 128}
+LONG = {"input_tokens": 3500, "output_tokens": 1500}
+H100 = {"device": "h100-sxm"}
 
 
 def again(model, best, load, seed=7, times=10, rate=1):
     count = times * best.simulation.requests
-    settings = dict(request_rate=rate * best.request_rate, num_requests=count, seed=seed)
+    settings = {"request_rate": rate * best.request_rate, "num_requests": count, "seed": seed}
     return serve.simulate(model, **best.deployment, **load, **settings)
 
 
@@ -20,7 +20,7 @@ def again(model, best, load, seed=7, times=10, rate=1):
     [
         ("qwen3-32b", 8, LONG, 2000, 50),
         ("llama-3.1-8b", 2, dict(SHORT, length_spread=0.8), 150, 100),
-        ("llama-3.1-8b", 1, dict(input_tokens=8000, output_tokens=600), 20_000, 500),
+        ("llama-3.1-8b", 1, {"input_tokens": 8000, "output_tokens": 600}, 20_000, 500),
     ],
 )
 def test_the_winner_holds_in_a_longer_run_and_has_little_to_spare(model, devices, load, ttft_ms, tpot_ms):
@@ -40,7 +40,13 @@ def layouts(devices, experts):
         for tp, pp, dp in product((1, 2, 4), (1, 2, 4), (1, 2, 4) if experts else (1,)):
             if count % (tp * pp * dp) == 0:
                 for ep in {1, tp * dp} if experts else {1}:
-                    yield dict(replicas=count // (tp * pp * dp), tp=tp, pp=pp, attention_dp=dp, ep=ep)
+                    yield {
+                        "replicas": count // (tp * pp * dp),
+                        "tp": tp,
+                        "pp": pp,
+                        "attention_dp": dp,
+                        "ep": ep,
+                    }
 
     yield from pools(devices)
     for count in range(1, devices):
@@ -51,9 +57,9 @@ def layouts(devices, experts):
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
-        ("llama-3.1-8b", dict(devices=2, ttft_ms=300, tpot_ms=20)),
-        ("qwen3-32b", dict(devices=4, ttft_ms=1000, tpot_ms=25, max_batch_tokens=2048)),
-        ("qwen3-30b-a3b", dict(devices=2, ttft_ms=500, tpot_ms=40, max_batch_tokens=4096)),
+        ("llama-3.1-8b", {"devices": 2, "ttft_ms": 300, "tpot_ms": 20}),
+        ("qwen3-32b", {"devices": 4, "ttft_ms": 1000, "tpot_ms": 25, "max_batch_tokens": 2048}),
+        ("qwen3-30b-a3b", {"devices": 2, "ttft_ms": 500, "tpot_ms": 40, "max_batch_tokens": 4096}),
     ],
 )
 def test_the_winner_is_within_2_percent_of_an_exhaustive_search(model, settings):
@@ -78,7 +84,7 @@ def test_the_winner_is_within_2_percent_of_an_exhaustive_search(model, settings)
 
 
 def test_the_fewest_devices_serve_the_rate_and_one_replica_fewer_does_not():
-    targets = dict(ttft_ms=300, tpot_ms=20)
+    targets = {"ttft_ms": 300, "tpot_ms": 20}
     best = serve.plan(
         "llama-3.1-8b", **H100, **SHORT, **targets, request_rate=50, tp=1, pp=1, mode="aggregated"
     )
@@ -95,7 +101,7 @@ def test_the_fewest_devices_serve_the_rate_and_one_replica_fewer_does_not():
 
 @pytest.mark.parametrize(("prices", "device"), [([1, 10], "h100-sxm"), ([10, 1], "h200-sxm")])
 def test_prices_choose_the_device(prices, device):
-    offer = dict(device=["h100-sxm", "h200-sxm"], price_per_device_hour=prices)
+    offer = {"device": ["h100-sxm", "h200-sxm"], "price_per_device_hour": prices}
     best = serve.plan("llama-3.1-8b", **offer, **SHORT, request_rate=20, tpot_ms=30, top=1).plans[0]
     assert best.deployment["device"] == device and best.cost_per_hour == best.simulation.devices
 
@@ -109,7 +115,7 @@ def test_no_point_of_the_front_beats_another():
 
 
 def test_a_pin_holds_in_every_plan():
-    pins = dict(tp=1, mode="disaggregated", max_seqs=64)
+    pins = {"tp": 1, "mode": "disaggregated", "max_seqs": 64}
     plans = serve.plan("llama-3.1-8b", **H100, devices=4, **SHORT, tpot_ms=20, **pins).plans
     assert plans and all(each.deployment.items() >= pins.items() for each in plans)
 
@@ -123,3 +129,8 @@ def test_a_target_that_cannot_be_met_is_named_with_the_best_there_is():
 def test_a_contradictory_pin_is_bad_input():
     with pytest.raises(InputError, match="3"):
         serve.plan("llama-3.1-8b", **H100, devices=8, **SHORT, tpot_ms=20, tp=3)
+
+
+def test_too_much_traffic_to_simulate_is_refused():
+    with pytest.raises(InputError, match="in flight"):
+        serve.plan("llama-3.1-8b", **H100, **SHORT, tpot_ms=30, request_rate=100_000)

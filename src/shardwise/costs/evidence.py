@@ -34,13 +34,15 @@ class Evidence:
     def memory_margin_for(self, stack: str) -> float:
         return self.memory_margins.get(stack, self.memory_margin)
 
-    def gaps(self, stack: str, device: str, extent: Extent) -> Iterator[str]:
-        """Where a prediction lies outside what was measured."""
-        if f"{stack}/{device}" not in self.spreads:
-            what = self._unseen(stack, device) or f"of {stack} on {device}"
-            yield f"No run {what} was measured, so the range is wider; `shardwise calibrate` narrows it."
+    def gaps(self, stack: str, parts: Sequence[tuple[str, Extent]]) -> Iterator[str]:
+        """Where a prediction lies outside what was measured. Each of its `parts` has a device."""
+        for device in dict(parts):
+            if f"{stack}/{device}" not in self.spreads:
+                what = self._unseen(stack, device) or f"of {stack} on {device}"
+                yield f"No run {what} was measured, so the range is wider; `shardwise calibrate` narrows it."
         outside = [
             f"{name} {value}" if isinstance(value, str) else f"{name} above {self.largest[name]:,.0f}"
+            for _, extent in parts
             for name, value in extent.items()
             if (
                 value not in self.kinds.get(name, [value])
@@ -49,7 +51,7 @@ class Evidence:
             )
         ]
         if outside:
-            yield f"Outside what was validated: no measured run had {' or '.join(outside)}."
+            yield f"Outside what was validated: no measured run had {' or '.join(dict.fromkeys(outside))}."
 
     def _unseen(self, stack: str, device: str) -> str:
         pairs = [pair.split("/", 1) for pair in self.spreads]

@@ -30,13 +30,15 @@ def serving_plan_report(plan: Plan) -> Iterator[RenderableType]:
         yield _front(plan.plans)
     else:
         cost = f", for {figure(best.cost_per_hour)} an hour" if best.cost_per_hour else ""
+        devices = f"{result.devices:,} device{'s' * (result.devices > 1)}"
+        needed = f"{plan.needed_request_rate:g} requests/s are needed. " if plan.needed_request_rate else ""
+        rate = "up to " * bool(needed) + figure(best.request_rate)
+        holds = f"Targets hold at p{plan.percentile:g}. " * (result.goodput_share is not None)
         yield Text(
-            f"{result.model}: {figure(best.request_rate)} requests/s on {result.devices:,} devices{cost}",
+            f"{result.model}: {rate} requests/s on {devices}{cost}",
             style="bold",
         )
-        yield Text(
-            f"Targets hold at p{plan.percentile:g}; {plan.deployments_considered:,} deployments considered.\n"
-        )
+        yield Text(f"{needed}{holds}{plan.deployments_considered:,} deployments considered.\n")
         yield _ranking(plan, plan.plans)
     if plan.disaggregation:
         yield Text(f"\n{plan.disaggregation}")
@@ -78,7 +80,9 @@ def _layout(planned: Planned, plans: Sequence[Planned]) -> str:
             if settings[side + name] > 1 or name == "tp"
         )
         role = "P " if side else "D " * ("prefill_replicas" in settings)
-        device = f" {settings[side + 'device']}" * varies("device", "prefill_device")
+        device = f" {settings[side + 'device']}" * (
+            varies("device", "prefill_device") or bool(planned.cost_per_hour)
+        )
         lines.append(f"{role}{settings[side + 'replicas']} x {sizes}{device}")
     extras = [
         f"{label}{settings[name]}"
@@ -100,7 +104,7 @@ def _ranking(plan: Plan, plans: Sequence[Planned]) -> RenderableType:
                 figure(each.request_rate),
             ),
             *(figure(getattr(times, stat)) for times in (each.simulation.ttft_ms, each.simulation.tpot_ms)),
-            each.limited_by,
+            each.limited_by or "the load",
         )
         for each in plans
     )

@@ -26,9 +26,10 @@ from shardwise.serve.inputs import model_of, origin_of
 from shardwise.serving.planning.goal import PINS, Choices, Targets
 from shardwise.serving.planning.result import Plan, Planned, Question
 from shardwise.serving.planning.search import Answer, Search
-from shardwise.serving.planning.space import Space
+from shardwise.serving.planning.space import Candidate, Space
+from shardwise.serving.planning.trials import MOST_AT_ONCE
 from shardwise.serving.resolve import resolve_deployment
-from shardwise.serving.settings import DeploymentSettings, LoadSettings
+from shardwise.serving.settings import MAX_ENGINES, DeploymentSettings, LoadSettings
 from shardwise.validation import validate
 
 PlanSettings: Any = TypedDict("PlanSettings", {**Choices.__annotations__, **PINS}, total=False)  # type: ignore[misc]
@@ -141,6 +142,8 @@ def _answer(search: Search, given: Mapping[str, Any], load: LoadSettings) -> Pla
     if question == "least_cost" and not rate:
         raise InputError("The trace's requests all come at once; give --request-rate or --devices.")
     candidates = search.candidates(rate)
+    if question in ("most_traffic", "least_cost") and candidates:
+        _check_size(candidates[0], rate)
     if question == "most_traffic":
         answers = search.most_traffic(candidates)
     elif question == "least_cost":
@@ -159,10 +162,19 @@ def _answer(search: Search, given: Mapping[str, Any], load: LoadSettings) -> Pla
             for each in (answers if question == "pareto_front" else answers[: search.top])
         ),
         deployments_considered=len(candidates),
+        needed_request_rate=rate,
         disaggregation=_verdict_on_modes(search, question, answers),
         notes=answers[0].simulation.notes if answers else (),
     )
     return result if answers else _explained(search, result, rate)
+
+
+def _check_size(best: Candidate, rate: float | None) -> None:
+    if (at_once := (rate or best.rate) * best.e2e_s) > MOST_AT_ONCE:
+        raise InputError(
+            f"About {at_once:,.0f} requests would be in flight, and the limit is {MOST_AT_ONCE:,}; "
+            "plan a part of the traffic or of the devices, and repeat that deployment."
+        )
 
 
 def _question(given: Mapping[str, Any], load: LoadSettings) -> Question:
@@ -192,13 +204,16 @@ def _verdict_on_modes(search: Search, question: Question, answers: Sequence[Answ
     if len(search.space.modes) < 2 or not answers or question == "pareto_front":
         return None
     best = answers[0]
-    pays = best.simulation.mode == "disaggregated"
+    pays = split = best.simulation.mode == "disaggregated"
     other = next((each for each in answers if each.simulation.mode != best.simulation.mode), None)
     if other is None:
-        detail = f"no {'aggregated' if pays else 'disaggregated'} deployment that was tried does as well"
+        detail = f"no {'aggregated' if split else 'disaggregated'} deployment that was tried does as well"
     elif question == "least_cost":
         more = search.cost(other.candidate) / search.cost(best.candidate) - 1
-        detail = f"the best {other.simulation.mode} deployment costs {more:.0%} more"
+        pays = split and more > 0
+        detail = (
+            f"the best {other.simulation.mode} deployment costs {f'{more:.0%} more' if more else 'the same'}"
+        )
     else:
         detail = f"the best {other.simulation.mode} deployment serves {1 - other.rate / best.rate:.0%} less"
     return f"Disaggregation {'pays' if pays else 'does not pay'}: {detail}."
@@ -219,12 +234,16 @@ def _explained(search: Search, result: Plan, rate: float | None) -> Plan:
     ]
     closest = list({each.candidate.shape: each for each in (first, second)}.values())
     if not failed and rate and search.space.devices and (most := search.most_traffic(search.candidates())):
+        if most[0].rate >= rate:
+            return replace(result, plans=(_planned(search, most[0]),), notes=most[0].simulation.notes)
         failed, closest = (
-            [f"{search.space.devices} devices serve at most {most[0].rate:.3g} requests/s, not {rate:g}."],
+            [f"With a safe margin, the devices serve {most[0].rate:.3g} requests/s, not {rate:g}."],
             most[:1],
         )
+    if not failed and rate and not search.space.devices and not result.deployments_considered:
+        failed, closest = [f"{rate:,g} requests/s need more than {MAX_ENGINES:,} devices, the limit."], []
     reason = " ".join(failed) or (
-        f"No deployment meets the targets under this load. For one request at a time, the best TTFT is "
+        f"None that was tried holds under this load. For one request at a time, the best TTFT is "
         f"{1e3 * by_ttft.ttft_s:.1f} ms and the best TPOT {1e3 * by_tpot.tpot_s:.1f} ms."
     )
     return replace(result, reason=reason, closest=tuple(_planned(search, each) for each in closest))

@@ -200,10 +200,8 @@ def simulate(
         notes=(),
         _requests=requests,
     )
-    gaps = (gap for each in extents(deployment, workload) for gap in evidence.gaps(deployment.engine, *each))
-    return replace(
-        result, notes=(*workload.notes, *_caveats(deployment, workload, result), *dict.fromkeys(gaps))
-    )
+    gaps = evidence.gaps(deployment.engine, list(extents(deployment, workload)))
+    return replace(result, notes=(*workload.notes, *_caveats(deployment, workload, result), *gaps))
 
 
 def extents(deployment: Deployment, workload: Workload) -> Iterator[tuple[str, Extent]]:

@@ -77,7 +77,7 @@ def caveats(job: Job, layout: Layout, calibration: Calibration, needed_gib: floa
             f"Memory is tight: {needed_gib:.1f} of {device.hbm_gib:g} GiB are needed, which is within the "
             "estimate's error."
         )
-    yield from evidence.gaps(job.framework.name, device.name, extent(job, layout))
+    yield from evidence.gaps(job.framework.name, [(device.name, extent(job, layout))])
     if instead := job.framework.ports.get(device.device_class):
         yield f"{job.framework.name} runs on {device.name} through its port; use --framework {instead}."
     if job.model.moe:

@@ -15,6 +15,7 @@ from shardwise.training.state import State
 from shardwise.training.step import step_for
 
 _SHIFT_TRIES = 3
+_FEW_CHUNKS = 4  # with so few, every move of a layer from the balanced split is tried too
 _POLISHED_CHUNKS = 8  # with more, there are too many moves to try, and each matters less
 
 
@@ -38,6 +39,8 @@ class Fitter:
             splits.append(self._balance(layout))
             if self._may_recompute_some(layout):
                 splits.append(self._balance(layout.but(recompute="none")))
+            if layout.pp * layout.vpp <= _FEW_CHUNKS and splits[1]:
+                splits += [moved.stage_layers for moved in _moves(layout.but(stage_layers=splits[1]))]
         return [split for split in dict.fromkeys(splits) if split and 0 not in split[1:-1]]
 
     def fitted(self, layout: Layout) -> Iterator[Layout]:
@@ -55,29 +58,18 @@ class Fitter:
 
     def polished(self, layout: Layout) -> tuple[float, Layout]:
         """The step time and the layout, after moving one layer at a time while the replay gets shorter."""
-        best_s, chunks = (
-            step_for(self.machine, layout, self.costs, self.state).time_s(),
-            len(layout.stage_layers),
-        )
-        improving = self.may_move(layout) and chunks <= _POLISHED_CHUNKS
+        best_s = step_for(self.machine, layout, self.costs, self.state).time_s()
+        improving = self.may_move(layout) and len(layout.stage_layers) <= _POLISHED_CHUNKS
         while improving:
             improving = False
-            for source, target in permutations(range(chunks), 2):
-                split = [
-                    layers - (chunk == source) + (chunk == target)
-                    for chunk, layers in enumerate(layout.stage_layers)
-                ]
-                if split[source] >= (0 < source < chunks - 1):
-                    moved = layout.but(stage_layers=tuple(split))
-                    if layout.recompute_layers and layout.recompute_layers >= layout.vpp * max(split):
-                        continue
-                    step = step_for(self.machine, moved, self.costs, self.state)
-                    if (
-                        step.least_time_s() < best_s
-                        and self.fits(moved)
-                        and (time_s := step.time_s()) < best_s * (1 - 1e-9)
-                    ):
-                        best_s, layout, improving = time_s, moved, True
+            for moved in _moves(layout):
+                step = step_for(self.machine, moved, self.costs, self.state)
+                if (
+                    step.least_time_s() < best_s
+                    and self.fits(moved)
+                    and (time_s := step.time_s()) < best_s * (1 - 1e-9)
+                ):
+                    best_s, layout, improving = time_s, moved, True
         return best_s, layout
 
     def least_recompute(self, layout: Layout) -> Layout:
@@ -126,3 +118,16 @@ class Fitter:
     def _may_recompute_some(self, layout: Layout) -> bool:
         some = self.machine.job.framework.recomputes_some_layers
         return some and layout.recompute == "full" and layout.recompute_layers is None
+
+
+def _moves(layout: Layout) -> Iterator[Layout]:
+    """With one layer moved from any chunk to any other. Only the end chunks may be left empty."""
+    chunks = len(layout.stage_layers)
+    for source, target in permutations(range(chunks), 2):
+        split = tuple(
+            layers - (chunk == source) + (chunk == target) for chunk, layers in enumerate(layout.stage_layers)
+        )
+        if split[source] >= (0 < source < chunks - 1) and (layout.recompute_layers or 0) < layout.vpp * max(
+            split
+        ):
+            yield layout.but(stage_layers=split)

@@ -50,6 +50,7 @@ class Plan:
     percentile: float
     plans: tuple[Planned, ...]
     deployments_considered: int
+    needed_request_rate: float | None = None
     disaggregation: str | None = None  # whether it pays
     reason: str | None = None
     closest: tuple[Planned, ...] = ()
@@ -57,6 +58,14 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        plain = ("question", "percentile", "deployments_considered", "disaggregation", "reason", "notes")
+        plain = (
+            "question",
+            "percentile",
+            "deployments_considered",
+            "needed_request_rate",
+            "disaggregation",
+            "reason",
+            "notes",
+        )
         listed = {name: [each.to_dict() for each in getattr(self, name)] for name in ("plans", "closest")}
         return listed | {name: getattr(self, name) for name in plain}

@@ -1,11 +1,10 @@
 """The three questions: the most traffic on given devices, the least cost for a rate, and the Pareto front."""
 
-import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 from shardwise.serving.planning.goal import Targets
@@ -19,10 +18,12 @@ Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # the buil
 
 _CHALLENGE = 1.02  # a challenger must beat the best by so much
 _DOUBT = 1.2  # how far the steady state may misjudge one candidate against another
-_CHALLENGE_REQUESTS, _LEAST_CHALLENGES = 9000, 2  # what is simulated for the challengers of a search
+_CHALLENGE_WORK, _LEAST_CHALLENGES = 9000, 2  # what is simulated for the challengers of a search
 _CHALLENGES_A_SHAPE = 2  # its other limits seldom matter
 _HOPE = 1.08  # how far it may underrate one
-_MOST_SIZINGS = 60
+_HEADROOM = 1.03
+_MOST_SHAPES, _SIZES_A_SHAPE = 16, 4
+_SIZING_WORK = 24_000  # of one trial of each shape that is sized, in all
 _FRONT_POINTS = 12
 
 
@@ -91,17 +92,17 @@ class Search:
                 if threshold:
                     held.append((candidate, threshold))
                     shares |= _lesson(candidate, threshold)
-        spent, tried = 0, Counter[Hashable]()
+        spent, tried = 0.0, Counter[Hashable]()
         for candidate in sorted((each.corrected(shares) for each in untried), key=lambda each: -each.rate):
             if tried[candidate.shape] == _CHALLENGES_A_SHAPE:
                 continue
             trial, best = self.trial(candidate), max((threshold.rate for _, threshold in held), default=0)
             if min(candidate.rate * _DOUBT, trial.ceiling) < best * _CHALLENGE or (
-                tried.total() >= _LEAST_CHALLENGES and spent > _CHALLENGE_REQUESTS * (1 if best else 4)
+                tried.total() >= _LEAST_CHALLENGES and spent > _CHALLENGE_WORK * (1 if best else 4)
             ):
                 break
             tried[candidate.shape] += 1
-            spent += trial.requests * (1 if best else 8)
+            spent += trial.work * (1 if best else 8)
             if (not best or trial.meets(best * _CHALLENGE)) and (threshold := trial.threshold()):
                 held.append((candidate, threshold))
         return self._confirmed(sorted(held, key=lambda pair: -pair[1].rate))
@@ -118,29 +119,82 @@ class Search:
         return [*answers[:1], *sorted(answers[1:], key=lambda answer: -answer.rate)]
 
     def least_cost(self, candidates: list[Candidate], rate: float) -> list[Answer]:
-        """Cheapest first, each candidate grows until it serves the rate."""
-        order, answers, failures = count(), dict[Hashable, Answer](), 0
-        sized = [_enough(each, rate / _HOPE, self.space.pins) for each in candidates]
-        queue = sorted(
-            (self.cost(each), -each.rate, next(order), each) for each in sized if self._allowed(each)
-        )
-        while queue and len(answers) < self.top and failures < _MOST_SIZINGS * (1 if answers else 4):
-            candidate = heapq.heappop(queue)[-1]
-            if candidate.shape in answers:
-                continue
-            trial = self.trial(candidate)
-            threshold = trial.threshold() if trial.meets(rate * trial.margin) else None
-            result = threshold and trial.confirmed(max(rate, threshold.rate / trial.margin), long=True)
-            if threshold and result and result[0] >= rate * (1 - 1e-3):
-                answers[candidate.shape] = Answer(candidate, result[0], threshold.limit, result[1])
-                continue
-            failures += max(1, trial.requests // 3000)
-            larger = _enough(
-                candidate, candidate.rate * (1.03 + failures / _MOST_SIZINGS / 10), self.space.pins
-            )
-            if larger.rate > candidate.rate and self._allowed(larger):
-                heapq.heappush(queue, (self.cost(larger), -larger.rate, next(order), larger))
-        return sorted(answers.values(), key=lambda answer: (self.cost(answer.candidate), -answer.rate))
+        """Size the shape that looks cheapest by simulation, learn from it, and go on to the next."""
+        shares: dict[Hashable, float] = {}
+        held: list[tuple[Candidate, Threshold]] = []
+        untried, spent = [each for each in candidates if not self._limits_seats(each)], 0.0
+        for number in range(_MOST_SHAPES):
+            if not untried or (held and number > 1 and spent > _SIZING_WORK):
+                break
+            options = (self._sized(each, rate, shares, _HOPE) for each in untried)
+            options_by_cost = sorted(options, key=lambda each: (self.cost(each), -each.rate))
+            modes = {each.settings["mode"] for each, _ in held}
+            other = [each for each in options_by_cost if each.settings["mode"] not in modes]
+            candidate = (other if number == 1 and other else options_by_cost)[0]
+            costs = sorted(self.cost(each) for each, _ in held)
+            if number > 1 and len(costs) >= self.top and self.cost(candidate) >= costs[0]:
+                break
+            untried = [each for each in untried if each.shape != candidate.shape]
+            spent += self.trial(candidate).work
+            held += filter(None, [self._smallest(candidate, rate, shares)])
+        held.sort(key=lambda pair: (self.cost(pair[0]), -pair[1].rate))
+        shown, answers = _leaders([each for each, _ in held], self.top), list[Answer]()
+        for candidate, threshold in (pair for pair in held if pair[0] in shown):
+            may_win = all(self.cost(candidate) < self.cost(each.candidate) for each in answers)
+            answers += filter(None, [self._serving(candidate, threshold, rate, long=may_win)])
+        return sorted(answers, key=lambda answer: self.cost(answer.candidate))
+
+    def _smallest(
+        self, candidate: Candidate, rate: float, shares: dict[Hashable, float]
+    ) -> tuple[Candidate, Threshold] | None:
+        """The cheapest size of one shape that serves the rate in a short trial. It adds to `shares`."""
+        passed, tried = [], list[Candidate]()
+        while len(tried) < _SIZES_A_SHAPE and candidate not in tried and self._allowed(candidate):
+            tried.append(candidate)
+            trial = self.trial(candidate.corrected(shares))
+            if not (threshold := trial.threshold()):
+                break
+            shares |= _lesson(candidate, threshold)
+            resized = self._sized(candidate, rate, shares)
+            if threshold.rate >= rate * trial.margin:
+                passed.append((candidate, threshold))
+                if self.cost(resized) >= self.cost(candidate):
+                    break
+            elif resized in tried and not passed:
+                resized = self._grown(candidate, threshold)
+            candidate = resized
+        return min(passed, key=lambda pair: self.cost(pair[0]), default=None)
+
+    def _serving(self, candidate: Candidate, threshold: Threshold, rate: float, long: bool) -> Answer | None:
+        """The candidate at its confirmed rate, grown if that falls short."""
+        start = threshold.rate / self.trial(candidate).margin
+        for _ in range(_SIZES_A_SHAPE):
+            result = self.trial(candidate).confirmed(start, long)
+            if result and result[0] >= rate * (1 - 1e-3):
+                return Answer(candidate, result[0], threshold.limit, result[1])
+            grown = self._grown(candidate, threshold)
+            if grown == candidate or not self._allowed(grown):
+                break
+            candidate, start = grown, max(rate, (result[0] if result else 0) * grown.rate / candidate.rate)
+        return None
+
+    def _sized(
+        self, candidate: Candidate, rate: float, shares: Mapping[Hashable, float], hope: float = 1
+    ) -> Candidate:
+        """With the replicas that each side needs for the rate. `hope` is the share of an untried side."""
+        counts = []
+        for side, own in (("", candidate.decode_rate), ("prefill_", candidate.prefill_rate)):
+            if now := candidate.settings.get(f"{side}replicas"):
+                needed = now * rate * _HEADROOM / own / shares.get(candidate.side(side), hope)
+                counts.append(self.space.pins.get(f"{side}replicas") or math.ceil(needed))
+        return candidate.scaled(*counts)
+
+    def _grown(self, candidate: Candidate, threshold: Threshold) -> Candidate:
+        """With a little more of the side that gave way, unless it is pinned."""
+        counts = {name: candidate.settings.get(name, 0) for name in ("replicas", "prefill_replicas")}
+        if (name := f"{_weak_side(candidate, threshold)}replicas") not in self.space.pins:
+            counts[name] = math.ceil(counts[name] * _HEADROOM)
+        return candidate.scaled(*counts.values())
 
     def under_load(self, workload: Workload) -> list[Answer]:
         """For a closed loop or a batch: the deployments that finish it soonest within the targets."""
@@ -236,19 +290,14 @@ def _devices(settings: Mapping[str, Any], side: str) -> int:
     )
 
 
-def _enough(candidate: Candidate, rate: float, pins: Mapping[str, Any]) -> Candidate:
-    """With each side that is not pinned grown to a steady rate."""
-    counts = [
-        now if name in pins else max(now, math.ceil(now * rate / own))
-        for name, own in (("replicas", candidate.decode_rate), ("prefill_replicas", candidate.prefill_rate))
-        if (now := candidate.settings.get(name))
-    ]
-    return candidate.scaled(*counts)
+def _weak_side(candidate: Candidate, threshold: Threshold) -> str:
+    decode_failed = threshold.limit in ("KV memory", "the TPOT target")
+    return "prefill_" if "prefill_replicas" in candidate.settings and not decode_failed else ""
 
 
 def _lesson(candidate: Candidate, threshold: Threshold) -> dict[Hashable, float]:
     """The share of its steady rate that the side which gave way really reached."""
-    if "prefill_replicas" in candidate.settings and threshold.limit not in ("KV memory", "the TPOT target"):
+    if _weak_side(candidate, threshold):
         return {candidate.side("prefill_"): min(1, threshold.rate / candidate.prefill_rate)}
     return {candidate.side(""): threshold.rate / candidate.decode_rate}
 

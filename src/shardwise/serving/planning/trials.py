@@ -15,7 +15,8 @@ from shardwise.serving.workload import Workload
 
 _MANY = 6000  # requests
 _TAIL_REQUESTS = 100  # a trial has at least so many beyond the percentile
-_MOST_REQUESTS = 300_000
+MOST_AT_ONCE = 100_000  # requests in a deployment
+_MOST_REQUESTS = 3 * MOST_AT_ONCE
 _WAIT_SHARE = 0.02  # of a trial's length: a queue that has grown past this would go on growing
 _PRECISION = 1.025
 _LOWEST_SHARE = 1 / 200  # of the steady state's rate, below which a candidate is given up
@@ -58,6 +59,12 @@ class Trial:
         alive = self.guess * self.e2e_s
         wanted = max(min(6 * alive, _MANY), 3 * alive, _TAIL_REQUESTS / (1 - self.targets.share))
         return round(min(wanted, _MOST_REQUESTS))
+
+    @property
+    def work(self) -> float:
+        """What a short trial costs to simulate, in requests whose prompts take few steps."""
+        steps = self.traffic.input_tokens / self.deployment.pools[0].max_batch_tokens
+        return self.requests * max(1, steps / 2)
 
     @property
     def long_requests(self) -> int:
