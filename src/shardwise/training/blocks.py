@@ -8,7 +8,9 @@
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 
 from shardwise.costs.collectives import Collective, Collectives, exposed_s
 from shardwise.costs.constants import NEWEST_YEAR, Constants
@@ -59,12 +61,13 @@ class Machine:
     constants: Constants
     kernels: Kernels
     collectives: Collectives
-
-    def group(self, ranks: int, stride: int) -> Group:
-        return place(self.job.cluster, ranks, stride)
+    # A search asks for the same few of these again and again.
+    group: Callable[[int, int], Group]  # of so many ranks, at a stride
+    matmul_s: Callable[[Matmul, str, float, bool], float]
+    collective_s: Callable[[Collective, float, Group], float]
 
     def traffic_s(self, collective: Collective, size_bytes: float, group: Group) -> float:
-        return self.collectives.time_s(collective, size_bytes, group) * (1 + self.constants.traffic_excess)
+        return self.collective_s(collective, size_bytes, group) * (1 + self.constants.traffic_excess)
 
     def stream_s(self, moved_bytes: float, launches: float = 1) -> float:
         return self.kernels.stream_s(moved_bytes * (1 + self.constants.stream_excess), launches)
@@ -77,7 +80,10 @@ def machine_for(job: Job, constants: Constants) -> Machine:
     kernels = Kernels(
         job.cluster.device, constants, constants.sustained_clock * job.cluster.device.clock_share
     )
-    return Machine(job, constants, kernels, Collectives(job.cluster, constants))
+    collectives, group = Collectives(job.cluster, constants), cache(partial(place, job.cluster))
+    return Machine(
+        job, constants, kernels, collectives, group, cache(kernels.matmul_s), cache(collectives.time_s)
+    )
 
 
 def split_of(job: Job, layout: Layout) -> Split:
@@ -178,7 +184,7 @@ def _matmul(
     dtype, size, experts = layout.precision, split.element_bytes, operator.role == "expert"
     if dtype == "fp8" and (operator.role in ("attention", "router") or operator.name == "head"):
         dtype = "bf16"
-    matmul_s = machine.kernels.matmul_s
+    matmul_s = machine.matmul_s
     accumulates = operator.parameters and not machine.job.framework.fp32_weights
     forward_s = matmul_s(kernel, dtype, size, experts)
     input_grad_s = matmul_s(Matmul(m, k, n, groups), dtype, size, experts)

@@ -15,7 +15,8 @@ from shardwise.training.state import State
 from shardwise.training.step import step_for
 
 _SHIFT_TRIES = 3
-_FEW_CHUNKS = 4  # with so few, every move of a layer from the balanced split is tried too
+# With so few, one layer is a large share of a stage, and every move from the balanced split is tried too.
+_FEW_CHUNKS, _FEW_LAYERS = 4, 32
 _POLISHED_CHUNKS = 8  # with more, there are too many moves to try, and each matters less
 
 
@@ -39,7 +40,7 @@ class Fitter:
             splits.append(self._balance(layout))
             if self._may_recompute_some(layout):
                 splits.append(self._balance(layout.but(recompute="none")))
-            if layout.pp * layout.vpp <= _FEW_CHUNKS and splits[1]:
+            if layout.pp * layout.vpp <= _FEW_CHUNKS and len(self.costs.kind_of) <= _FEW_LAYERS and splits[1]:
                 splits += [moved.stage_layers for moved in _moves(layout.but(stage_layers=splits[1]))]
         return [split for split in dict.fromkeys(splits) if split and 0 not in split[1:-1]]
 
