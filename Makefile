@@ -39,5 +39,5 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
 # The tests ask Megatron's own parser about our flags. Its wheel wants Python 3.12, but that part runs on 3.11.
 $(VENV)/.megatron: $(VENV)/.base
 	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --only-binary :all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --target $(VENV)/megatron $(MEGATRON)
+		--ignore-requires-python --platform manylinux_2_28_x86_64 --target $(VENV)/megatron $(MEGATRON)
 	touch $@
