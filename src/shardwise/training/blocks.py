@@ -60,7 +60,6 @@ class Machine:
     job: Job
     constants: Constants
     kernels: Kernels
-    collectives: Collectives
     # A search asks for the same few of these again and again.
     group: Callable[[int, int], Group]  # of so many ranks, at a stride
     matmul_s: Callable[[Matmul, str, float, bool], float]
@@ -81,9 +80,7 @@ def machine_for(job: Job, constants: Constants) -> Machine:
         job.cluster.device, constants, constants.sustained_clock * job.cluster.device.clock_share
     )
     collectives, group = Collectives(job.cluster, constants), cache(partial(place, job.cluster))
-    return Machine(
-        job, constants, kernels, collectives, group, cache(kernels.matmul_s), cache(collectives.time_s)
-    )
+    return Machine(job, constants, kernels, group, cache(kernels.matmul_s), cache(collectives.time_s))
 
 
 def split_of(job: Job, layout: Layout) -> Split:

@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwise.serving.planning.goal import Targets
 from shardwise.serving.planning.space import Candidate, Space
@@ -15,12 +14,13 @@ from shardwise.serving.simulate import Simulation
 from shardwise.serving.workload import Workload
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # the built-in, or a pool's
+_Item = TypeVar("_Item")
 
 _CHALLENGE = 1.02  # a challenger must beat the best by so much
 _DOUBT = 1.2  # how far the steady state may misjudge one candidate against another
 _CHALLENGE_WORK, _LEAST_CHALLENGES = 9000, 2  # what is simulated for the challengers of a search
 _CHALLENGES_A_SHAPE = 2  # its other limits seldom matter
-_HOPE = 1.08  # how far it may underrate one
+_HOPE = 1.08  # how far the steady state may underrate a side that has not been tried
 _HEADROOM = 1.03
 _MOST_SHAPES, _SIZES_A_SHAPE = 16, 4
 _SIZING_WORK = 24_000  # of one trial of each shape that is sized, in all
@@ -216,7 +216,7 @@ class Search:
             for each, (result, verdict) in zip(leaders, results, strict=True)
             if verdict.strain <= 1
         ]
-        return _distinct(sorted(answers, key=lambda answer: -answer.rate))
+        return _firsts(sorted(answers, key=lambda each: -each.rate), lambda each: each.candidate.shape)
 
     def front(self, closed: Callable[[int], Workload]) -> list[Answer]:
         """For a range of speeds a user, the likeliest deployment under a closed loop; less the beaten."""
@@ -304,12 +304,14 @@ def _lesson(candidate: Candidate, threshold: Threshold) -> dict[Hashable, float]
 
 def _leaders(candidates: Sequence[Candidate], top: int, each_mode: bool = True) -> list[Candidate]:
     """The first of each of the first shapes, and the first of each mode."""
-    shapes = {each.shape: each for each in reversed(candidates)}
-    firsts = list(islice((each for each in candidates if shapes[each.shape] is each), top))
+    firsts = _firsts(candidates, lambda each: each.shape)[:top]
     modes = {each.settings["mode"]: each for each in reversed(candidates) if each_mode}
     return [*firsts, *(each for each in modes.values() if each not in firsts)]
 
 
-def _distinct(answers: Sequence[Answer]) -> list[Answer]:
-    firsts = {each.candidate.shape: each for each in reversed(answers)}
-    return [each for each in answers if firsts[each.candidate.shape] is each]
+def _firsts(items: Sequence[_Item], key: Callable[[_Item], Hashable]) -> list[_Item]:
+    """The first item of each key, in their order."""
+    firsts: dict[Hashable, _Item] = {}
+    for item in items:
+        firsts.setdefault(key(item), item)
+    return list(firsts.values())
