@@ -1,0 +1,1 @@
+"""Memory features for any PyTorch model."""
