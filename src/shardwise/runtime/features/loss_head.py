@@ -1,0 +1,130 @@
+"""Putting off the head's work until the model asks for the cross-entropy."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import InputError
+from shardwise.formats.features import Features
+from shardwise.formats.module_patterns import matches, select
+from shardwise.runtime.features.chunked_loss import (
+    autocast_dtype,
+    chunked_cross_entropy,
+    chunked_token_losses,
+)
+from shardwise.runtime.features.loss_logits import LazyLogits
+
+_SETTING = "chunkloss_plan.apply_module"
+
+
+@contextmanager
+def overridden(module: nn.Module, name: str, value: object) -> Iterator[None]:
+    """Give the one module an attribute for a while, and leave no trace."""
+    own = vars(module)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def find_head(model: nn.Module, features: Features) -> str:
+    """The name of the one linear layer that the plan chooses."""
+    pattern = features.chunkloss_plan.apply_module
+    modules = {name: module for name, module in model.named_modules() if name}
+    name, *others = select([pattern], list(modules), _SETTING)
+    if others:
+        raise InputError(f"{_SETTING}: {pattern} matches both {name} and {others[0]}; name only the head.")
+    _check_linear(name, modules[name])
+    wrappers = (
+        ("recompute_plan", features.recompute, features.recompute_plan.apply_modules),
+        ("chunkmbs_plan", features.enable_chunk_mbs, features.chunkmbs_plan.apply_modules),
+    )
+    holders = [each for each in modules if name.startswith(f"{each}.")]
+    for plan, on, patterns in wrappers:
+        for holder in holders:
+            if on and any(matches(each, holder) for each in patterns or ()):
+                raise InputError(f"{plan} matches {holder}, which holds the chunked {name}; list its layers.")
+    return name
+
+
+def _check_linear(name: str, head: nn.Module) -> None:
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        raise InputError(
+            f"{_SETTING}: {name} is a {type(head).__name__}, but should be a plain Linear with no adapter."
+        )
+
+
+def chunk_positions(features: Features, batch: int) -> int:
+    """How many positions of each sequence a chunk holds."""
+    plan = features.chunkloss_plan
+    if not features.enable_dynamic_chunk_loss:
+        return plan.chunk_size
+    return 1 << (max(plan.total_chunk_size // batch, 1).bit_length() - 1)
+
+
+class DeferredHead:
+    """The head during one call of the model.
+
+    The model's own call of it returns a stand-in, and runs no hooks. The real call comes with the labels
+    and returns the loss. So FSDP gathers the weight once, and finds an output to hang its backward hook on.
+    """
+
+    def __init__(self, model: nn.Module, name: str, features: Features) -> None:
+        self._name, self._features = name, features
+        self._head: Any = model.get_submodule(name)
+        _check_linear(name, self._head)
+        self._chunk_rows = 0
+        self._autocast: torch.dtype | None = None
+
+    @property
+    def called(self) -> bool:
+        return self._chunk_rows > 0
+
+    def deferring(self, cross_entropy: Callable[..., Tensor]) -> AbstractContextManager[None]:
+        """A context in which `functional.cross_entropy` of the head's output calls `cross_entropy`."""
+        return overridden(self._head, "_call_impl", partial(self._stand_in, cross_entropy))
+
+    def _stand_in(self, cross_entropy: Callable[..., Tensor], input: Tensor) -> LazyLogits:
+        batch = max(len(input), 1) if input.ndim > 2 else 1
+        self._chunk_rows = batch * chunk_positions(self._features, batch)
+        self._autocast = autocast_dtype(input)
+        return LazyLogits(input, self._head.out_features, self._autocast or input.dtype, cross_entropy)
+
+    def loss(self, logits: LazyLogits, labels: Tensor, token_weights: Tensor | None) -> Tensor:
+        """The weighted sum of the tokens' losses, or with no weights the losses themselves."""
+        made: list[tuple[Tensor, object]] = []
+
+        def forward(hidden: Tensor) -> Tensor:
+            weight, bias = self._head.weight, self._head.bias
+            if hasattr(weight, "placements"):
+                raise InputError(
+                    f"{self._name}'s weight is still sharded when the loss needs it; keep it out of tensor "
+                    "parallelism, and make it an FSDP unit of its own or part of the root."
+                )
+            hidden = hidden.to(weight.device)
+            rest = (self._chunk_rows, logits.transform)
+            with torch.autocast(hidden.device.type, self._autocast) if self._autocast else nullcontext():
+                if token_weights is None:
+                    loss = chunked_token_losses(hidden, weight, bias, labels, *rest).clone()
+                else:
+                    loss = chunked_cross_entropy(hidden, weight, bias, labels, token_weights, *rest)
+            made.append((loss, loss.grad_fn))
+            return loss
+
+        with overridden(self._head, "forward", forward):
+            returned = type(self._head)._call_impl(self._head, logits.hidden)
+        ((loss, node),) = made
+        cast_by_fsdp = isinstance(returned, Tensor) and returned.dtype != loss.dtype
+        if loss.grad_fn is not node or (returned is not loss and not cast_by_fsdp):
+            raise InputError(
+                f"a hook on {self._name} changes its output, which chunked loss cannot repeat; "
+                "remove the hook, or turn chunked loss off."
+            )
+        return loss

@@ -1,0 +1,42 @@
+"""Measuring the most tensor memory that a piece of code holds at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+@dataclass
+class Peak:
+    bytes: int = 0  # set when the block ends
+
+
+@contextmanager
+def peak_memory(device: torch.device | str = "cpu") -> Iterator[Peak]:
+    """The peak of the tensor bytes on `device` inside the block, above what was held at its start.
+
+    An accelerator's allocator keeps this figure, whose record is reset here. On a CPU it comes from the
+    profiler, which slows small operations and misses the freeing of tensors older than any profile.
+    These blocks do not nest.
+    """
+    device, peak = torch.device(device), Peak()
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats(device)
+        before = torch.accelerator.memory_allocated(device)
+        yield peak
+        peak.bytes = torch.accelerator.max_memory_allocated(device) - before
+        return
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        yield peak
+    recorded: Any = profiler.profiler
+    changes = [
+        event
+        for event in recorded.kineto_results.events()
+        if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
+    ]
+    changes.sort(key=lambda event: event.start_ns())
+    peak.bytes = max(accumulate((event.nbytes() for event in changes), initial=0))
