@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardwise.errors import InputError
 from shardwise.formats.features import Features
 from shardwise.runtime.features import loss_outputs as outputs
-from shardwise.runtime.features.loss_head import DeferredHead, find_head, overridden
+from shardwise.runtime.features.loss_head import DeferredHead, find_head, override
 from shardwise.runtime.features.loss_scoring import Scoring
 from shardwise.runtime.features.loss_weights import LABEL_NAMES, StepTokens, count_step
 from shardwise.runtime.features.router import Balancer, Tally, find_routers
@@ -32,10 +32,11 @@ def install_loss(model: nn.Module, features: Features, undo: ExitStack) -> "Loss
         balancer = Balancer(find_routers(model), config.router_aux_loss_offload)
     loss = Loss(model, features, head, balancer)
 
-    undo.enter_context(overridden(model, "forward", loss))
+    override(model, "forward", loss, undo)
+    undo.callback(setattr, loss, "_removed", True)
     if config.loss_type in ("per_sample_loss", "per_token_loss"):
         # transformers' Trainer passes a count of tokens if this is true, and else averages micro-batches.
-        undo.enter_context(overridden(model, "accepts_loss_kwargs", config.loss_type == "per_token_loss"))
+        override(model, "accepts_loss_kwargs", config.loss_type == "per_token_loss", undo)
     if balancer:
         balancer.install(model, undo)
     return loss
@@ -55,6 +56,7 @@ class Loss:
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self._labels_name = next((name for name in LABEL_NAMES if name in self._names), "labels")
         self._step: StepTokens | None = None
+        self._removed = False  # it is still called if another library has wrapped it
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -70,6 +72,8 @@ class Loss:
             self._step = count_step(batches, next(self._model.parameters()).device, group)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._removed:
+            return self._forward(*args, **kwargs)
         inputs = dict(zip(self._positional, args, strict=False)) | kwargs
         labels = inputs.get(self._labels_name)
         for name in _LOSS_KEYWORDS:

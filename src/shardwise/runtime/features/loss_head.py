@@ -1,7 +1,7 @@
 """Putting off the head's work until the model asks for the cross-entropy."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,21 +17,23 @@ from shardwise.runtime.features.chunked_loss import (
     chunked_token_losses,
 )
 from shardwise.runtime.features.loss_logits import LazyLogits
+from shardwise.runtime.features.wrapping import WrappedForward
 
 _SETTING = "chunkloss_plan.apply_module"
 
 
-@contextmanager
-def overridden(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """Give the one module an attribute for a while, and leave no trace."""
+def override(module: nn.Module, name: str, value: object, undo: ExitStack) -> None:
+    """Give the one module an attribute until `undo` closes. What another library has since set stays."""
     own = vars(module)
     before = {name: own[name]} if name in own else {}
+
+    def restore() -> None:
+        if own.get(name) is value:
+            del own[name]
+            own.update(before)
+
     own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(before)
+    undo.callback(restore)
 
 
 def find_head(model: nn.Module, features: Features) -> str:
@@ -59,6 +61,10 @@ def _check_linear(name: str, head: nn.Module) -> None:
         raise InputError(
             f"{_SETTING}: {name} is a {type(head).__name__}, but should be a plain Linear with no adapter."
         )
+    # Our wrappers leave the result as it is, and so does the one that places a model on several devices.
+    placed = hasattr(head, "_hf_hook") and not head.weight.is_meta
+    if "forward" in vars(head) and not isinstance(head.forward, WrappedForward) and not placed:
+        raise InputError(f"{_SETTING}: {name}'s forward has been replaced; restore it to chunk the loss.")
 
 
 def chunk_positions(features: Features, batch: int) -> int:
@@ -87,9 +93,11 @@ class DeferredHead:
     def called(self) -> bool:
         return self._chunk_rows > 0
 
-    def deferring(self, cross_entropy: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    def deferring(self, cross_entropy: Callable[..., Tensor]) -> ExitStack:
         """A context in which `functional.cross_entropy` of the head's output calls `cross_entropy`."""
-        return overridden(self._head, "_call_impl", partial(self._stand_in, cross_entropy))
+        undo = ExitStack()
+        override(self._head, "_call_impl", partial(self._stand_in, cross_entropy), undo)
+        return undo
 
     def _stand_in(self, cross_entropy: Callable[..., Tensor], input: Tensor) -> LazyLogits:
         batch = max(len(input), 1) if input.ndim > 2 else 1
@@ -99,7 +107,7 @@ class DeferredHead:
 
     def loss(self, logits: LazyLogits, labels: Tensor, token_weights: Tensor | None) -> Tensor:
         """The weighted sum of the tokens' losses, or with no weights the losses themselves."""
-        made: list[tuple[Tensor, object]] = []
+        made: list[tuple[Tensor, int]] = []
 
         def forward(hidden: Tensor) -> Tensor:
             weight, bias = self._head.weight, self._head.bias
@@ -110,21 +118,27 @@ class DeferredHead:
                 )
             hidden = hidden.to(weight.device)
             rest = (self._chunk_rows, logits.transform)
-            with torch.autocast(hidden.device.type, self._autocast) if self._autocast else nullcontext():
+            with torch.autocast(hidden.device.type, self._autocast, enabled=self._autocast is not None):
                 if token_weights is None:
                     loss = chunked_token_losses(hidden, weight, bias, labels, *rest).clone()
                 else:
                     loss = chunked_cross_entropy(hidden, weight, bias, labels, token_weights, *rest)
-            made.append((loss, loss.grad_fn))
+            made.append((loss, _version(loss)))
             return loss
 
-        with overridden(self._head, "forward", forward):
+        with ExitStack() as undo:
+            override(self._head, "forward", forward, undo)
             returned = type(self._head)._call_impl(self._head, logits.hidden)
-        ((loss, node),) = made
+        ((loss, version),) = made
         cast_by_fsdp = isinstance(returned, Tensor) and returned.dtype != loss.dtype
-        if loss.grad_fn is not node or (returned is not loss and not cast_by_fsdp):
+        if _version(loss) != version or (returned is not loss and not cast_by_fsdp):
             raise InputError(
                 f"a hook on {self._name} changes its output, which chunked loss cannot repeat; "
                 "remove the hook, or turn chunked loss off."
             )
         return loss
+
+
+def _version(tensor: Tensor) -> int:
+    """A number that changes when the tensor is written to."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -77,7 +77,7 @@ class LazyLogits:
         if used == self.ndim or (index[-1] is not ... and any(each is ... for each in index)):
             index, columns = index[:-1], index[-1]
         if self.classes_second or not isinstance(columns, slice):
-            _refuse("picks classes out of")
+            raise _refusal("picks classes out of")
         picked = self._with_rows(self.hidden[index])
         return picked if columns == slice(None) else picked._then(lambda logits: logits[:, columns])
 
@@ -86,7 +86,7 @@ class LazyLogits:
             return partial(self._call, name)
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        _refuse(f"uses {name} on")
+        raise _refusal(f"uses {name} on")
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,7 +98,7 @@ class LazyLogits:
                 return args[0]._call(name, *args[1:], **kwargs)
         elif name in ("add", "mul") and len(args) == 2 and not kwargs:
             return args[1]._call(name, args[0])
-        _refuse(f"uses {name} on")
+        raise _refusal(f"uses {name} on")
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> "LazyLogits":
         if name in _RESHAPES:
@@ -110,8 +110,8 @@ class LazyLogits:
             if cast is self._no_rows:
                 return self
             if not isinstance(cast, Tensor) or not cast.is_floating_point():
-                _refuse(f"uses {name} on")
-            return self._then(lambda logits: logits.to(cast))
+                raise _refusal(f"uses {name} on")
+            return self._then(lambda logits: logits.to(cast.dtype))
         args = tuple(self._operand(name, each) for each in args)
         kwargs = {key: self._operand(name, each) for key, each in kwargs.items()}
         result = self._then(lambda logits: getattr(logits, name.removesuffix("_"))(*args, **kwargs))
@@ -119,7 +119,7 @@ class LazyLogits:
             result._aliased = False
             return result
         if self._aliased:
-            _refuse("changes, in place, one of several views of")
+            raise _refusal("changes, in place, one of several views of")
         self._steps = result.to(self.dtype)._steps
         return self
 
@@ -132,19 +132,19 @@ class LazyLogits:
                 return value.detach().reshape(value.shape[-1:]).clone()
         elif not isinstance(value, LazyLogits):
             return value
-        _refuse(f"uses {name}, with a value that is trained or differs between tokens, on")
+        raise _refusal(f"uses {name}, with a value that is trained or differs between tokens, on")
 
     def _reshape(self, name: str, args: Any, kwargs: Any) -> "LazyLogits":
         shape = getattr(self._no_rows.new_empty(self.shape, device="meta"), name)(*args, **kwargs).shape
         if self.classes_second or shape[-1] != self.shape[-1]:
-            _refuse("reshapes the classes of")
+            raise _refusal("reshapes the classes of")
         return self._with_rows(self.hidden.reshape(*shape[:-1], self.hidden.shape[-1]))
 
     def _swap(self, name: str, args: Any, kwargs: Any) -> "LazyLogits":
         marked = self._no_rows.new_empty(tuple(range(self.ndim)), device="meta")
         order = tuple(getattr(marked, name)(*args, **kwargs).shape)
         if self.classes_second or order != (0, 2, 1):
-            _refuse("reorders the dimensions of")
+            raise _refusal("reorders the dimensions of")
         swapped = self._with_rows(self.hidden)
         swapped.classes_second = True
         return swapped
@@ -162,7 +162,7 @@ class LazyLogits:
         return result
 
     def _unknown(self, name: str, *args: Any) -> NoReturn:
-        _refuse(f"uses {name} on")
+        raise _refusal(f"uses {name} on")
 
 
 for _operator, _name in _OPERATORS.items():
@@ -187,8 +187,8 @@ def _dimensions(index: Any) -> int:
     return 0 if index is None or index is ... else 1
 
 
-def _refuse(action: str) -> NoReturn:
-    raise InputError(
+def _refusal(action: str) -> InputError:
+    return InputError(
         f"the model {action} its logits, which chunked loss cannot repeat a chunk at a time; "
         "turn chunked loss off for this model."
     )

@@ -56,6 +56,11 @@ class Scoring:
                 f"loss_type {self.loss_type} replaces one plain mean of cross-entropies, "
                 "but the model weighs or combines its own; use loss_type raw."
             )
+        if self.step and ignore_index >= 0:
+            raise InputError(
+                f"the model ignores the label {ignore_index}, which count_tokens counts as a token; "
+                "pass num_items_in_batch instead."
+            )
         given = target.to(input.device)
         self.scored = valid = (given != ignore_index) & (given >= 0)
         target = given.masked_fill(~valid, IGNORED)
@@ -81,7 +86,7 @@ class Scoring:
         targets = self._shifted()
         if logits.shape[:-1] != targets.shape:
             raise InputError(
-                f"the labels' shape {tuple(targets.shape)} does not fit logits of shape {tuple(logits.shape)}."
+                f"labels of shape {tuple(targets.shape)} do not fit logits of shape {tuple(logits.shape)}."
             )
         loss = self.cross_entropy(logits.reshape(-1, logits.shape[-1]), targets.reshape(-1))
         return loss * self.share() if self.loss_type == "raw" else loss
