@@ -1,5 +1,6 @@
 """The `features` block: which memory features to apply, in MindSpeed-MM's schema."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -116,10 +117,11 @@ def _find_block(document: Mapping[str, Any], place: str) -> tuple[Mapping[str, A
         return block, []
     if "format_version" in document:
         return {}, ["the plan has no features block, so no feature is applied."]
+    like = difflib.get_close_matches("features", [str(key) for key in document], n=1, cutoff=0.7)
+    if like:
+        raise InputError(f"{place}{like[0]} is not a known setting (nearest: features).")
     if any(section in document for section in _MINDSPEED_SECTIONS):
-        raise InputError(
-            f"{place}there is no top-level features key{nearest('features', map(str, document))}; add one."
-        )
+        raise InputError(f"{place}there is no top-level features key; add one.")
     return document, []
 
 

@@ -1,1 +1,15 @@
-"""What runs beside PyTorch."""
+"""What runs inside a PyTorch job. The rest of Shardwise needs no PyTorch."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "shardwise.runtime needs PyTorch; install the torch extra: pip install 'shardwise[torch]'.",
+        name="torch",
+    ) from None
+
+from shardwise.runtime.features.apply import AppliedFeatures, apply_features
+
+__all__ = ["AppliedFeatures", "apply_features"]

@@ -1,0 +1,157 @@
+"""Running a module on a few rows of the batch at a time."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import InputError
+from shardwise.formats.features import ChunkMbsPlan
+from shardwise.runtime.features.nested import leaves, map_leaves
+from shardwise.runtime.features.recorded import Recording
+from shardwise.runtime.features.wrapping import Args, Call, Kwargs, WrappedForward, call_without_writes
+
+_MOST_POSITION_AXES = 4  # text, time, height and width
+
+
+@dataclass(frozen=True)
+class BatchSlices:
+    """Slices with gradients off too, so that a reentrant replay around it draws the same random numbers."""
+
+    plan: ChunkMbsPlan
+    parameters: tuple[str, ...]  # of the module's forward, in order
+
+    def __call__(self, target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:
+        place = f"chunkmbs_plan: {target.name}"
+        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
+        listed = self._listed(given)
+        batch = _Batch(place, self._first_tensor([given[key] for key in listed], place), self.plan)
+        if len(batch.rows) <= 1:
+            return inner(args, kwargs)
+        for key, value in given.items():
+            if key not in listed:
+                batch.refuse_rows_in(self._name(key), value, self._mend(key))
+        pieces = {key: batch.split(self._name(key), given[key]) for key in listed}
+        problem = f"{place} stores tensors in an argument, so it cannot be run in slices; leave it out."
+        recording, outputs, records = Recording(), [], []
+        for index in range(len(batch.rows)):
+            values = list((given | {key: piece[index] for key, piece in pieces.items()}).values())
+            named = dict(zip(kwargs, values[len(args) :], strict=True))
+            with recording.apart() as recorded:
+                outputs.append(call_without_writes(inner, tuple(values[: len(args)]), named, problem))
+            records.append(recorded)
+        recording.extend(batch.join(records))
+        return batch.join(outputs)
+
+    def _listed(self, given: dict[int | str, Any]) -> list[int | str]:
+        """An argument counts whether it is listed by place or by name, and however it is passed."""
+        wanted: list[int | str] = [*self.plan.chunk_arg_indexs, *self.plan.chunk_kwarg_names]
+        keys = {self._name(key): key for key in given}
+        return [keys[name] for name in dict.fromkeys(map(self._name, wanted)) if name in keys]
+
+    def _name(self, key: int | str) -> str:
+        if isinstance(key, str):
+            return key
+        return self.parameters[key] if key < len(self.parameters) else f"argument {key}"
+
+    def _mend(self, key: int | str) -> str:
+        return f"add {key} to {'chunk_arg_indexs' if isinstance(key, int) else 'chunk_kwarg_names'}"
+
+    def _first_tensor(self, values: list[Any], place: str) -> Tensor:
+        for leaf in leaves(values):
+            if isinstance(leaf, Tensor) and leaf.ndim > self.plan.batch_dim:
+                return leaf
+        raise InputError(
+            f"{place} got no listed tensor with a dimension {self.plan.batch_dim}; "
+            "check batch_dim, chunk_arg_indexs and chunk_kwarg_names."
+        )
+
+
+def parameter_names(forward: Any) -> tuple[str, ...]:
+    """The names that positions stand for, up to any `*args`."""
+    names = []
+    for parameter in inspect.signature(forward).parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            break
+        names.append(parameter.name)
+    return tuple(names)
+
+
+class _Batch:
+    """Where one call's batch lies in each tensor, judged from the first listed one."""
+
+    def __init__(self, place: str, first: Tensor, plan: ChunkMbsPlan) -> None:
+        self._place, self._dim, self._shape = place, plan.batch_dim, first.shape
+        self._size = first.shape[plan.batch_dim]
+        self.rows = [min(plan.chunk_mbs, self._size - row) for row in range(0, self._size, plan.chunk_mbs)]
+
+    def split(self, name: str, value: Any) -> list[Any]:
+        columns = []
+        for leaf in leaves(value):
+            dim = self._batch_dim(name, leaf)
+            columns.append([leaf] * len(self.rows) if dim is None else leaf.split(self.rows, dim))
+        return [_with_leaves(value, [column[index] for column in columns]) for index in range(len(self.rows))]
+
+    def refuse_rows_in(self, name: str, value: Any, mend: str) -> None:
+        if any(self._batch_dim(name, leaf) is not None for leaf in leaves(value)):
+            raise InputError(
+                f"{self._place} got {name} for all {self._size} rows of the batch, "
+                f"and would not slice it; {mend}."
+            )
+
+    def join(self, values: Sequence[Any]) -> Any:
+        found = [list(leaves(value)) for value in values]
+        if len(set(map(len, found))) > 1:
+            raise InputError(f"{self._place} returns other values for some slices than others; leave it out.")
+        return _with_leaves(values[0], [self._join_leaves(parts) for parts in zip(*found, strict=True)])
+
+    def _batch_dim(self, name: str, leaf: Any) -> int | None:
+        """None for a value that every slice gets whole."""
+        if not isinstance(leaf, Tensor):
+            if type(leaf).__name__ == "BlockMask" and leaf.shape[0] > 1:
+                raise InputError(
+                    f"{self._place} got a BlockMask, which cannot be sliced; use sdpa attention."
+                )
+            return None
+        sizes = dict(enumerate(leaf.shape))
+        if name == "cache_position":  # as long as the sequence, which may equal the batch by chance
+            return None
+        has_axes = name.endswith("position_ids") and leaf.ndim == 3 and sizes[0] <= _MOST_POSITION_AXES
+        if has_axes and sizes[1] in (1, self._size):
+            return 1 if sizes[1] == self._size else None
+        if sizes.get(self._dim) == self._size:
+            return self._dim
+        if sizes.get(self._dim) == 1 and (self._dim == 0 or leaf.ndim == len(self._shape)):
+            return None
+        if sizes.get(0) == self._size:  # a mask beside sequence-first states
+            return 0
+        return 1 if leaf.ndim > 2 and sizes[1] == self._size else None
+
+    def _join_leaves(self, parts: Sequence[Any]) -> Any:
+        first = parts[0]
+        if all(part is first for part in parts):
+            return first
+        if not all(isinstance(part, Tensor) for part in parts):
+            if not any(isinstance(part, Tensor) for part in parts) and all(part == first for part in parts):
+                return first
+            raise InputError(f"{self._place} returns a {type(first).__name__} that differs between slices.")
+        # Routers flatten rows and positions into one dimension.
+        tokens = self._shape[1:-1].numel() if self._dim == 0 else 1
+        for dim, per_row in ((self._dim, 1), (0, 1), (0, tokens)):
+            sizes = [part.shape[dim] if part.ndim > dim else None for part in parts]
+            if sizes == [rows * per_row for rows in self.rows]:
+                return torch.cat(list(parts), dim)
+        if (first.ndim or not first.requires_grad) and all(torch.equal(part, first) for part in parts):
+            return first
+        raise InputError(
+            f"{self._place} returns a tensor of shape {list(first.shape)} that has no batch dimension, "
+            "so its slices cannot be joined; slice the modules inside it instead."
+        )
+
+
+def _with_leaves(value: Any, new: Sequence[Any]) -> Any:
+    supply = iter(new)
+    return map_leaves(lambda _: next(supply), value)

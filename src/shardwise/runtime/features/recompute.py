@@ -1,0 +1,101 @@
+"""Keeping only a module's inputs, and running it again in backward."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.runtime.features.nested import map_leaves
+from shardwise.runtime.features.recorded import Recording
+from shardwise.runtime.features.wrapping import Args, Call, Kwargs, WrappedForward, call_without_writes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recompute:
+    reentrant: bool
+
+    def __call__(self, target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not torch.is_grad_enabled() or _checkpoints_itself(target.module):
+            return inner(args, kwargs)
+        if self.reentrant:
+            return _reentrant(target, inner, args, kwargs)
+        return _non_reentrant(inner, args, kwargs)
+
+
+def _non_reentrant(inner: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Keyword tensors are passed by position too, since offload sees only those."""
+    # Containers stay the caller's own, because some models pass tensors on by storing them in one.
+    count, names = len(args), tuple(kwargs)
+    slots: dict[Tensor, _Slot] = {}
+    arguments = [_take(value, slots) for value in (*args, *kwargs.values())]
+
+    def run(*tensors: Tensor) -> Any:
+        values = tuple(_put(value, tensors) for value in arguments)
+        return inner(values[:count], dict(zip(names, values[count:], strict=True)))
+
+    return checkpoint(run, *slots, use_reentrant=False)
+
+
+def _reentrant(target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Gradients pass only through a flat list of tensors, so inputs and outputs are flattened."""
+    arguments, inputs = _take_tensors((args, kwargs))
+    weights = (weight for weight in target.module.parameters() if weight.requires_grad)
+    learner = next((tensor for tensor in inputs if tensor.requires_grad), next(weights, None))
+    if learner is None:
+        return inner(args, kwargs)
+    recording = Recording()
+    results: Any = None
+    problem = (
+        f"recompute_plan: {target.name} stores tensors in an argument, and they would get no gradient; "
+        "set use_reentrant to false."
+    )
+
+    def run(anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        nonlocal results
+        given, named = _put_tensors(arguments, tensors)
+        with recording.apart() as records:
+            output = call_without_writes(inner, given, named, problem)
+        results, outputs = _take_tensors((output, records))
+        return anchor.clone(), *outputs
+
+    # Without an input that needs a gradient, as after frozen embeddings, backward would skip the module.
+    anchor = torch.empty(0, device=learner.device, requires_grad=True)
+    _, *outputs = checkpoint(run, anchor, *inputs, use_reentrant=True)
+    output, records = _put_tensors(results, outputs)
+    recording.extend(records)
+    return output
+
+
+class _Slot:
+    """Marks where a tensor was, without keeping it alive."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _take(value: Any, slots: dict[Tensor, _Slot]) -> Any:
+    """A tensor given twice is taken once, since attention asks whether its query `is` its key."""
+    return slots.setdefault(value, _Slot(len(slots))) if isinstance(value, Tensor) else value
+
+
+def _put(value: Any, tensors: Sequence[Tensor]) -> Any:
+    return tensors[value.index] if isinstance(value, _Slot) else value
+
+
+def _take_tensors(value: Any) -> tuple[Any, list[Tensor]]:
+    slots: dict[Tensor, _Slot] = {}
+    return map_leaves(lambda leaf: _take(leaf, slots), value), list(slots)
+
+
+def _put_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
+    return map_leaves(lambda leaf: _put(leaf, tensors), value)
+
+
+def _checkpoints_itself(module: nn.Module) -> bool:
+    """Whether transformers' own checkpointing is on, so that ours would only add a third forward."""
+    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
+    return isinstance(module, layer) and module.training and bool(module.gradient_checkpointing)
