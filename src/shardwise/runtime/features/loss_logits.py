@@ -78,7 +78,7 @@ class LazyLogits:
             index, columns = index[:-1], index[-1]
         if self.classes_second or not isinstance(columns, slice):
             raise _refusal("picks classes out of")
-        picked = self._with_rows(self.hidden[index])
+        picked = self._with_rows(self.hidden[(*index, slice(None))])
         return picked if columns == slice(None) else picked._then(lambda logits: logits[:, columns])
 
     def __getattr__(self, name: str) -> Callable[..., "LazyLogits"]:
