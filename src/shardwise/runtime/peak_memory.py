@@ -1,5 +1,6 @@
 """Measuring the most tensor memory that a piece of code holds at once."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,13 +31,14 @@ def peak_memory(device: torch.device | str = "cpu") -> Iterator[Peak]:
         yield peak
         peak.bytes = torch.accelerator.max_memory_allocated(device) - before
         return
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line as it starts and stops
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         yield peak
     recorded: Any = profiler.profiler
     changes = [
         event
         for event in recorded.kineto_results.events()
-        if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
+        if event.name() == "[memory]" and event.device_type().name == "CPU"
     ]
     changes.sort(key=lambda event: event.start_ns())
     peak.bytes = max(accumulate((event.nbytes() for event in changes), initial=0))

@@ -70,8 +70,9 @@ class Scoring:
         elif reduction == "mean":
             weights = weights / torch.where(valid.any(), weights.sum(), 1)
         if isinstance(input, Tensor):
-            wide = input.to(torch.promote_types(input.dtype, torch.float32))
-            return (functional.cross_entropy(wide, target, reduction="none") * weights).sum()
+            # Spelt out, since under torch.compile a cross_entropy here would be diverted again.
+            log_probs = input.log_softmax(1, dtype=torch.promote_types(input.dtype, torch.float32))
+            return (functional.nll_loss(log_probs, target, reduction="none") * weights).sum()
         assert self.head
         if input.ndim != 2 and not input.classes_second:
             raise InputError(

@@ -63,7 +63,7 @@ class Replays:
             self._outer = time
         elif logits.requires_grad:
             extra = owed.gradient(logits.detach(), owed.upstream)
-            logits.register_hook(lambda own: own + extra)  # type: ignore[no-untyped-call]
+            logits.register_hook(lambda own: own + extra)
 
     def _owe(self, time: int, turn: int, gradient: Gradient, upstream: Tensor) -> None:
         self._owed.append(_Owed(time, turn, gradient, upstream))
@@ -80,4 +80,4 @@ class Replays:
 
 
 def _now() -> int:
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
