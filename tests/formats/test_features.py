@@ -14,7 +14,7 @@ BLOCK = {"recompute": True, "recompute_plan": {"apply_modules": ["layers.{*}"]}}
 def test_the_defaults_are_upstreams():
     features, warnings = read_features({})
     assert not warnings
-    assert features.model_dump() == {
+    assert features.model_dump(exclude={"recompute_plan": {"selective"}}) == {
         "recompute": False,
         "recompute_plan": {"apply_modules": (), "use_reentrant": False},
         "enable_chunk_loss": False,

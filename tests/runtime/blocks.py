@@ -91,4 +91,7 @@ def assert_same(actual, expected):
 def relative_error(actual, expected):
     """The worst, over named tensors, of the error's norm as a share of the tensor's."""
     assert actual.keys() == expected.keys()
-    return max(float((actual[key] - value).float().norm() / value.norm()) for key, value in expected.items())
+    errors = [
+        (actual[key] - value).float().norm() / (value.norm() + 1e-12) for key, value in expected.items()
+    ]
+    return float(torch.stack(errors).max())

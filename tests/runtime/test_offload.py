@@ -125,7 +125,7 @@ def test_a_retained_graph_fetches_again(traffic):
         (lambda hidden: hidden[1:3], [96, 240]),
         (lambda hidden: hidden[:, 1::2], [120, 240]),
         (lambda hidden: hidden[:, 2:3].expand(5, 2, 8), [40, 240]),
-        (lambda hidden: hidden[:, :4].unfold(1, 2, 1).transpose(2, 3), [240]),
+        (lambda hidden: hidden[:, :4].unfold(1, 2, 1).transpose(2, 3), [224, 240]),
     ],
 )
 def test_views_come_back_as_they_were(view, sizes, traffic):

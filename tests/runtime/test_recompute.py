@@ -107,6 +107,7 @@ def test_reentrant_mode_refuses_a_module_that_stores_tensors_in_an_argument():
         model.part(states(), {})
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_transformers_own_checkpointing_adds_no_third_forward():
     model, calls = tiny_model(), []
     model.gradient_checkpointing_enable()

@@ -26,6 +26,7 @@ class SideStream:
     def to_host(self, tensor: Tensor) -> Tensor:
         """A pinned tensor that holds the values by the time any later `to_device` reads it."""
         self.release(keep=_MOST_IN_FLIGHT - 1)
+        tensor = tensor.contiguous()  # a strided copy may pass through pageable memory, and block
         host = torch.empty_like(tensor, device="cpu", pin_memory=True)
         with self._after_computation():
             host.copy_(tensor, non_blocking=True)

@@ -21,7 +21,7 @@ class Recompute:
     def __call__(self, target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_grad_enabled() or _checkpoints_itself(target.module):
             return inner(args, kwargs)
-        if self.reentrant:
+        if self.reentrant and not _holds_fsdp_units(target.module):
             return _reentrant(target, inner, args, kwargs)
         return _non_reentrant(inner, args, kwargs)
 
@@ -93,6 +93,12 @@ def _take_tensors(value: Any) -> tuple[Any, list[Tensor]]:
 
 def _put_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     return map_leaves(lambda leaf: _put(leaf, tensors), value)
+
+
+def _holds_fsdp_units(module: nn.Module) -> bool:
+    """FSDP2 reduces the gradients of only a unit's first reentrant replay, and silently drops the rest."""
+    unit = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return any(isinstance(part, unit) for part in module.modules() if part is not module)
 
 
 def _checkpoints_itself(module: nn.Module) -> bool:
