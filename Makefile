@@ -13,7 +13,7 @@ demo: $(VENV)/.base
 test: $(VENV)/.test $(VENV)/.megatron
 	MEGATRON_PATH=$(abspath $(VENV))/megatron $(BIN)/pytest -q
 
-lint: $(VENV)/.lint
+lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

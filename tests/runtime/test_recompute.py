@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import DynamicCache
 
 from shardwise import InputError
@@ -154,3 +155,17 @@ def test_a_cache_left_empty_in_training_cannot_be_continued():
     model(ids, None, None, cache)
     with pytest.raises(InputError, match="left empty"):
         model(ids, None, None, cache)
+
+
+def test_selective_recompute_repeats_only_some_of_the_matmuls():
+    def step(**plan):
+        model = tiny_model()
+        if plan:
+            apply_features(model, {"recompute": True, "recompute_plan": {"apply_modules": "*.{*}", **plan}})
+        with FlopCounterMode(display=False) as counter:
+            model(**tiny_batch()).loss.backward()
+        return gradients(model), counter.get_total_flops()
+
+    (plain, least), (selective, flops), (_, most) = step(), step(selective=True), step(selective=False)
+    torch.testing.assert_close(selective, plain)
+    assert 0.2 < (flops - least) / (most - least) < 0.8

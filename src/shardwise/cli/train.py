@@ -18,6 +18,9 @@ From = Annotated[
     Path | None,
     typer.Option("--from", metavar="FILE", help="A launch script, a flag list or a plan.yaml; options win."),
 ]
+FeatureFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Memory features, as a MindSpeed-MM YAML file has them.")
+]
 Save = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write plan.yaml, and megatron.args where it applies.")
 ]
@@ -28,6 +31,7 @@ Save = Annotated[
 def estimate(
     model: Model = None,
     from_file: From = None,
+    features: FeatureFile = None,
     save: Save = None,
     calibration: CalibrationFile = None,
     json: Json = False,
@@ -40,7 +44,9 @@ def estimate(
     shardwise train estimate llama-3.1-70b --device h100-sxm --devices 64 \\
         --seq-len 8192 --global-batch 128 --tp 4 --pp 4 --vpp 5 --cp 2
     """
-    result = train.estimate(model, from_file=from_file, calibration=calibration, save=save, **settings)
+    result = train.estimate(
+        model, from_file=from_file, features=features, calibration=calibration, save=save, **settings
+    )
     emit(lambda: estimate_report(result), result.to_dict if json else None, html)
 
 
@@ -49,6 +55,7 @@ def estimate(
 def plan(
     model: Model = None,
     from_file: From = None,
+    features: FeatureFile = None,
     save: Save = None,
     calibration: CalibrationFile = None,
     json: Json = False,
@@ -61,7 +68,9 @@ def plan(
     shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 \\
         --seq-len 8192 --global-batch 1024 --save out/
     """
-    result = train.plan(model, from_file=from_file, calibration=calibration, save=save, **settings)
+    result = train.plan(
+        model, from_file=from_file, features=features, calibration=calibration, save=save, **settings
+    )
     emit(lambda: plan_report(result), result.to_dict if json else None, html)
     raise typer.Exit(0 if result.plans else 1)
 

@@ -53,6 +53,7 @@ class Constants:
     network_efficiency: float = _constant(0.8, "device", 0.15, 1)
     network_latency_s: float = _constant(4e-5, "device", 0.7)  # of any collective that leaves a node
     network_hop_s: float = _constant(6e-6, "common", 0.2)  # for each step from node to node
+    host_link_efficiency: float = _constant(0.6, "device", 0.3, 1)  # while a node's devices all copy at once
 
     # A training framework.
     launch_s: float = _constant(2.5e-5, "stack", 0.5)  # host time to issue one operator

@@ -39,6 +39,7 @@ class _Block(BaseModel):
 class RecomputePlan(_Block):
     apply_modules: _Patterns = ()
     use_reentrant: bool = False
+    selective: bool = False  # ours, not MindSpeed-MM's: keep what attention and every other matmul made
 
 
 class ChunkLossPlan(_Block):
@@ -164,6 +165,8 @@ def _check_together(features: Features, place: str) -> None:
                 f"{place}{switch} is true, but {plan}.apply_modules is empty; "
                 "list the modules, such as model.layers.{*}."
             )
+    if features.recompute_plan.selective and features.recompute_plan.use_reentrant:
+        raise InputError(f"{place}recompute_plan.selective needs use_reentrant to be false.")
     slices = features.chunkmbs_plan
     if features.enable_chunk_mbs and not slices.chunk_arg_indexs and not slices.chunk_kwarg_names:
         raise InputError(

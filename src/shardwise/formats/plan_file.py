@@ -7,11 +7,13 @@ import yaml
 
 from shardwise.errors import InputError
 from shardwise.files import check_version, read_yaml
+from shardwise.formats.features import Features, LossType, read_features
 from shardwise.formats.origin import Flags, beside, keyed, model_entry, read_origin
 from shardwise.formats.origin import Origin as Origin
 from shardwise.hardware.catalogue import device_from_datasheet, load_device, to_datasheet
 from shardwise.hardware.device import Device
 from shardwise.training.estimate import JOB_SETTINGS, Estimate
+from shardwise.training.features import FEATURES
 from shardwise.training.job import Job
 from shardwise.training.settings import Settings
 from shardwise.validation import validate
@@ -26,17 +28,22 @@ class PlanFile:
     origin: Origin | None
     device: Device | None
     settings: Settings
+    features: Features | None = None
 
 
-def plan_text(job: Job, result: Estimate, origin: Origin, vocab_size: int | None) -> str:
-    """Settings that follow from others are left out, so that a plan is easy to edit."""
+def plan_text(job: Job, result: Estimate, origin: Origin, vocab_size: int | None, loss_type: LossType) -> str:
+    """Settings that follow from others, or from the features block, are left out: a plan is easy to edit."""
     layout = asdict(result.layout) | {"stage_layers": list(result.layout.stage_layers)}
     derived = {
         "dp": True,
         "shard_size": not result.layout.hybrid,
         "etp": not job.model.moe,
         "stage_layers": result.layout.pp == 1,
+        **dict.fromkeys(FEATURES, True),
     }
+    features = result.features
+    if features is not None and loss_type != "raw":
+        features = features | {"loss_cfg": {"loss_type": loss_type, **features.get("loss_cfg", {})}}
     settings = {
         "format_version": FORMAT_VERSION,
         "device": to_datasheet(job.cluster.device),
@@ -45,6 +52,7 @@ def plan_text(job: Job, result: Estimate, origin: Origin, vocab_size: int | None
         **{name: value for name, value in layout.items() if not derived.get(name)},
     }
     rest = {
+        "features": features,
         "predicted": {name: _rounded(getattr(result, name)) for name in _PREDICTED},
         "model": model_entry(origin),
         "script_flags": [[flag, *values] for flag, values in origin.script_flags] or None,
@@ -60,13 +68,15 @@ def read_plan(path: Path) -> PlanFile:
     model, device, flags = (content.pop(key, None) for key in ("model", "device", "script_flags"))
     for key in ("format_version", "predicted"):
         content.pop(key, None)
+    block = content.pop("features", None)
+    features = None if block is None else read_features({"features": block}, f"{path}: ")[0]
     settings = validate(Settings, content, lambda key: f"{path}: {key}")
     if isinstance(device, dict):
         device = device_from_datasheet(device, path)
     elif device is not None:
         device = load_device(beside(path, str(device)))
     origin = read_origin(path, model, _script_flags(path, flags or []))
-    return PlanFile(origin=origin, device=device, settings=settings)
+    return PlanFile(origin=origin, device=device, settings=settings, features=features)
 
 
 def _script_flags(path: Path, flags: object) -> Flags:

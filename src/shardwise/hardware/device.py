@@ -28,6 +28,11 @@ class Device:
     power_share: float = 1.0  # its power limit over the one that its peak rates assume
 
     @property
+    def host_gb_per_s(self) -> float:
+        """Without a figure of its own, the link to the host is taken to be PCIe 4."""
+        return self.host_link_gb_per_s or 32
+
+    @property
     def clock_share(self) -> float:
         """Power grows about as the clock to the power 2.5, since the voltage must rise with it."""
         return float(self.power_share**0.4)

@@ -110,6 +110,7 @@ class Model:
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
     numerics: Numerics = Numerics()
+    layer_list: str = field(default="model.layers", compare=False)  # the layers' parent in transformers
     fused_loss: bool = field(default=False, compare=False)  # its own code has a fused cross-entropy
     checkpoint: Checkpoint = field(default=Checkpoint(), compare=False)
 

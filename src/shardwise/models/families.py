@@ -44,6 +44,7 @@ class Family:
     positions: Literal["rope", "learned"] = "rope"
     activation: str | None = None  # where the family's code ignores `hidden_act`
     mlp_ratio: int | None = None  # gives the MLP's width where the config does not
+    layer_list: str = "model.layers"
     quirks: tuple[str, ...] = ()
 
 
@@ -353,6 +354,7 @@ FAMILIES: Mapping[str, Family] = {
         mlp_ratio=4,
         norm="layer",
         positions="learned",
+        layer_list="transformer.h",
     ),
     "gpt_neox": Family(
         defaults={
@@ -371,5 +373,6 @@ FAMILIES: Mapping[str, Family] = {
         gated=False,
         mlp_bias=True,
         norm="layer",
+        layer_list="gpt_neox.layers",
     ),
 }

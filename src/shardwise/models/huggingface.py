@@ -86,6 +86,7 @@ def _model(keys: Keys, family: Family) -> Model:
         attention_dropout=keys.amount("attention_dropout", most=1),
         hidden_dropout=keys.amount("hidden_dropout", most=1),
         numerics=read_numerics(keys, family, layers),
+        layer_list="model.language_model.layers" if keys.prefix else family.layer_list,
     )
 
 

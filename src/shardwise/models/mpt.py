@@ -52,6 +52,7 @@ def read_mpt(keys: Keys) -> Model:
         fused_loss=keys.get("loss_fn") == "fused_crossentropy",
         name=keys.source,
         family="mpt",
+        layer_list="transformer.blocks",
         hidden=keys.size("d_model"),
         vocab=keys.size("vocab_size"),
         layers=(layer,) * keys.size("n_layers", most=MAX_LAYERS),

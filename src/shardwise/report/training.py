@@ -72,6 +72,8 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
         "Memory": f"{memory}: fits" if result.fits else Text(f"{memory}: does not fit", style="bold red"),
         "Bottleneck": f"{name}, {share:.0%} of the step: {mend}",
     }
+    if result.host_gib:
+        rows["Host memory"] = f"{result.host_gib:.1f} GiB pinned for each device"
     if result.days is not None:
         rows["Whole run"] = f"{figure(result.days)} days" + (
             f", costing {figure(result.cost)}" if result.cost else ""
@@ -115,6 +117,12 @@ def _options(result: Estimate) -> Iterator[str]:
         "dp_overlap": layout.dp * layout.cp > 1,
         "recompute": layout.recompute != "none",
         "recompute_layers": layout.recompute_layers is not None,
+        "chunk_loss": layout.chunk_loss,
+        "chunk_size": layout.chunk_loss,
+        "activation_offload": layout.activation_offload,
+        "chunk_mbs": layout.chunk_mbs is not None,
+        "router_aux_loss_coef": layout.router_aux_loss_coef > 0,
+        "router_aux_loss_offload": layout.router_aux_loss_offload,
         "schedule": layout.pp > 1,
         "stage_layers": layout.pp > 1,
     }
@@ -162,6 +170,11 @@ def _recompute(layout: Layout) -> str:
     )
 
 
+def _features(layout: Layout) -> str:
+    names = {"loss": layout.chunk_loss, "offload": layout.activation_offload, "slices": layout.chunk_mbs}
+    return "".join(f" +{name}" for name, on in names.items() if on)
+
+
 def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> RenderableType:
     named = [*enumerate(plans, 1), *([("yours", baseline)] if baseline else [])]
     optional = [
@@ -174,7 +187,7 @@ def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> Renderable
         (
             rank,
             *(getattr(each.layout, name) for name in names),
-            _recompute(each.layout),
+            _recompute(each.layout) + _features(each.layout),
             figure(each.step_time_s),
             f"{each.mfu:.0%}",
             f"{each.needed_gib:.0f}",

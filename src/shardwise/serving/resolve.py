@@ -119,7 +119,7 @@ def _pool(
         "max_batch_tokens": max_batch_tokens,
         "max_seqs": max_seqs,
         "kv_cache_gib": None,
-        "host_link_gb_per_s": device.host_link_gb_per_s or 32,
+        "host_link_gb_per_s": device.host_gb_per_s,
         "kv_link_gb_per_s": _NETWORK_SHARE * link_gb_per_s,
     }
     return Pool(**{**defaults, **given, "device": device})

@@ -15,7 +15,7 @@ from shardwise.formats.calibration import load_calibration
 from shardwise.formats.megatron import megatron_args
 from shardwise.formats.plan_file import plan_text
 from shardwise.formats.table import write_table
-from shardwise.train.inputs import Inputs, gather
+from shardwise.train.inputs import FeatureSource, Inputs, gather, with_features_file
 from shardwise.training import rules
 from shardwise.training.contrast import contrast
 from shardwise.training.estimate import Estimate
@@ -35,13 +35,14 @@ def estimate(
     model: str | Path | None = None,
     *,
     from_file: str | Path | None = None,
+    features: FeatureSource | None = None,
     calibration: str | Path | None = None,
     save: str | Path | None = None,
     **settings: Unpack[Settings],
 ) -> Estimate:
     """Time and memory of one layout. Raises `InputError` if the layout cannot be built."""
     given = validate(Settings, settings, flag)
-    inputs = gather(model, from_file, given)
+    inputs, given = with_features_file(gather(model, from_file, given), features, given)
     merged = inputs.under(given)
     job = resolve_job(inputs.model, inputs.device(given.get("device")), merged)
     result = _with_bill(_estimate(job, merged, load_calibration(calibration)), merged)
@@ -53,6 +54,7 @@ def plan(
     model: str | Path | None = None,
     *,
     from_file: str | Path | None = None,
+    features: FeatureSource | None = None,
     calibration: str | Path | None = None,
     save: str | Path | None = None,
     **settings: Unpack[PlanSettings],
@@ -60,7 +62,8 @@ def plan(
     """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
     options: dict[str, Any] = dict(validate(PlanSettings, settings, flag))
     top, headroom_gib = options.pop("top", 5), options.pop("headroom_gib", None)
-    inputs, constants = gather(model, from_file, options), load_calibration(calibration)
+    inputs, options = with_features_file(gather(model, from_file, options), features, options)
+    constants = load_calibration(calibration)
     pins = {name: options.pop(name) for name in LayoutSettings.__annotations__ if name in options}
 
     clusters: list[ClusterPlan] = []
@@ -171,7 +174,7 @@ def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str
     vocab_size = (
         job.model.vocab if job.model.vocab != inputs.model.vocab or not inputs.origin.config else None
     )
-    files = {folder / "plan.yaml": plan_text(job, result, inputs.origin, vocab_size)}
+    files = {folder / "plan.yaml": plan_text(job, result, inputs.origin, vocab_size, inputs.loss_type)}
     args_path, notes = folder / "megatron.args", list[str]()
     if job.framework.name in ("megatron", "mindspeed"):
         try:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from shardwise.errors import InputError
+from shardwise.formats.feature_settings import SWITCHED_OFF, feature_settings
+from shardwise.formats.features import LossType, read_features
 from shardwise.formats.megatron import Script, read_script, script_from_flags
 from shardwise.formats.plan_file import Origin, read_plan
 from shardwise.hardware.catalogue import load_device
@@ -13,7 +15,13 @@ from shardwise.hardware.device import Device
 from shardwise.models.architecture import Model
 from shardwise.models.catalogue import find_config
 from shardwise.models.huggingface import model_from_config
-from shardwise.training.settings import Settings
+from shardwise.training.features import FEATURES
+from shardwise.training.settings import MAX_BATCH, Settings
+
+FeatureSource = Mapping[str, Any] | str | Path
+Options = TypeVar("Options", bound=Mapping[str, Any])
+
+_FEATURE_SETTINGS = ("recompute", "recompute_layers", "total_chunk_size", *FEATURES)
 
 # A file's setting is dropped when an option changes one that it was chosen for.
 _CHOSEN_FOR = {
@@ -22,6 +30,12 @@ _CHOSEN_FOR = {
     "vpp": ("stage_layers", "schedule"),
     "recompute_layers": ("recompute", "vpp"),
     "recompute": ("recompute_layers",),
+    "chunk_loss": ("framework", "tp"),
+    "chunk_size": ("framework", "tp", "chunk_loss", "total_chunk_size"),
+    "total_chunk_size": ("framework", "tp", "chunk_loss", "chunk_size"),
+    "activation_offload": ("framework",),
+    "chunk_mbs": ("framework",),
+    "router_aux_loss_coef": ("framework", "model"),
     "shard_size": ("zero", "devices", "tp", "pp"),
     "dp": ("devices", "tp", "pp", "cp"),
     "dispatcher": ("ep", "etp", "framework", "device"),
@@ -41,10 +55,8 @@ class Inputs:
     stored: Settings  # what the file says
     stored_device: Device | None
     other_model: bool  # whether MODEL replaced the file's
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return self.script.notes if self.script else ()
+    loss_type: LossType
+    notes: tuple[str, ...]
 
     def device(self, name: str | None) -> Device:
         if device := self.stored_device if name is None else load_device(name):
@@ -75,10 +87,10 @@ class Inputs:
 
 
 def gather(model: str | Path | None, from_file: str | Path | None, given: Mapping[str, object]) -> Inputs:
-    origin, script, device, stored = None, None, None, Settings()
+    origin, script, device, stored, features = None, None, None, Settings(), None
     if from_file is not None and Path(from_file).suffix.lower() in (".yaml", ".yml"):
         plan = read_plan(Path(from_file))
-        origin, device, stored = plan.origin, plan.device, plan.settings
+        origin, device, stored, features = plan.origin, plan.device, plan.settings, plan.features
         if origin and origin.script_flags:
             with_model = model is None and origin.config is None
             script = script_from_flags(origin.script_flags, origin.name, {**stored, **given}, with_model)
@@ -103,6 +115,10 @@ def gather(model: str | Path | None, from_file: str | Path | None, given: Mappin
         )
     layers = sum(stored.get("stage_layers", ()))
     other_model = found != previous if previous else bool(layers) and layers != len(found.layers)
+    notes = script.notes if script else ()
+    if features:
+        switched, unpriced = feature_settings(features, previous or found)
+        stored, notes = _agreed(stored, switched, from_file), (*notes, *unpriced)
     return Inputs(
         model=found,
         origin=origin,
@@ -110,7 +126,37 @@ def gather(model: str | Path | None, from_file: str | Path | None, given: Mappin
         stored=stored,
         stored_device=device,
         other_model=other_model,
+        loss_type=features.loss_cfg.loss_type if features else "raw",
+        notes=notes,
     )
+
+
+def with_features_file(
+    inputs: Inputs, source: FeatureSource | None, given: Options
+) -> tuple[Inputs, Options]:
+    """A features file counts as options: it replaces a plan's features, and yields to other options."""
+    if source is None:
+        return inputs, given
+    features, warnings = read_features(source)
+    switched, unpriced = feature_settings(features, inputs.model)
+    stored = {name: value for name, value in inputs.stored.items() if name not in _FEATURE_SETTINGS}
+    inputs = replace(
+        inputs,
+        stored=cast(Settings, {"framework": "fsdp", **stored}),
+        loss_type=features.loss_cfg.loss_type,
+        notes=(*inputs.notes, *warnings, *unpriced),
+    )
+    return inputs, cast(Options, {"chunk_mbs": MAX_BATCH, **SWITCHED_OFF, **switched, **given})
+
+
+def _agreed(stored: Settings, switched: Settings, path: object) -> Settings:
+    for name, value in switched.items():
+        if (own := stored.get(name, value)) != value:
+            raise InputError(
+                f"{path}: {name} is {str(own).lower()}, but its features block makes it "
+                f"{str(value).lower()}; change or delete one of the two."
+            )
+    return stored | switched
 
 
 def _model_of(origin: Origin | None, script: Script | None) -> Model | None:

@@ -6,6 +6,7 @@ from shardwise.training.explain import TIME_PARTS
 _SETTINGS = (
     *("precision", "tp", "pp", "vpp", "cp", "ep", "etp", "micro_batch", "zero"),
     *("recompute", "recompute_layers", "cp_mode", "sequence_parallel", "tp_overlap"),
+    *("chunk_loss", "activation_offload", "chunk_mbs"),
 )
 
 

@@ -7,17 +7,19 @@ from shardwise.costs.constants import Calibration, Constants
 from shardwise.models import counts
 from shardwise.training.blocks import machine_for
 from shardwise.training.explain import bottleneck, caveats
+from shardwise.training.features import features_block
 from shardwise.training.job import Job
-from shardwise.training.layers import LayerPricer
 from shardwise.training.layout import Layout
 from shardwise.training.memory import (
     GIB,
     Allocator,
     StageMemory,
     allocator_for,
+    host_bytes,
     stage_memory,
     stage_parameters,
 )
+from shardwise.training.pricer import LayerPricer
 from shardwise.training.replay import steady_work_s
 from shardwise.training.state import state_for
 from shardwise.training.step import Step, step_for
@@ -86,6 +88,8 @@ class Estimate:
     memory_breakdown_gib: dict[str, float]
     stages: tuple[Stage, ...]
     bottleneck: str
+    features: dict[str, Any] | None = None
+    host_gib: float = 0
     days: float | None = None
     cost: float | None = None
     notes: tuple[str, ...] = ()
@@ -155,6 +159,8 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         memory_breakdown_gib=worst.memory_breakdown_gib,
         stages=stages,
         bottleneck=bottleneck(breakdown_s),
+        features=features_block(job, layout),
+        host_gib=host_bytes(job, layout, step.costs) / GIB,
         notes=tuple(caveats(job, layout, calibration, needed_gib)),
     )
 

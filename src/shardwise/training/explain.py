@@ -15,6 +15,7 @@ TIME_PARTS = {
     "small": "small operators",
     "host": "waiting for the host",
     "recompute": "recompute",
+    "offload": "host link",
     "tp": "tp traffic",
     "cp": "cp traffic",
     "ep": "expert traffic",
@@ -49,6 +50,7 @@ def remedy(part: str, layout: Layout, devices_per_node: int) -> str:
         "small": {"sequence_parallel": tp and not layout.sequence_parallel, "more fused kernels": True},
         "host": {"a larger micro_batch": True, "less tp": tp, "less cp": layout.cp > 1},
         "recompute": {"more memory, or sharding that frees some": True},
+        "offload": {"longer sequences": True, "a faster link to the host": True},
         "tp": {"tp_overlap": not layout.tp_overlap, "less tp": True},
         "cp": {"less cp": True, "the other cp_mode": True},
         "ep": {
@@ -80,6 +82,10 @@ def caveats(job: Job, layout: Layout, calibration: Calibration, needed_gib: floa
     yield from evidence.gaps(job.framework.name, [(device.name, extent(job, layout))])
     if instead := job.framework.ports.get(device.device_class):
         yield f"{job.framework.name} runs on {device.name} through its port; use --framework {instead}."
+    if layout.recompute != "full" and (layout.activation_offload or layout.chunk_mbs):
+        yield "activation_offload and chunk_mbs save little without --recompute full."
+    if layout.activation_offload and not device.host_link_gb_per_s:
+        yield f"{device.name} states no host_link_gb_per_s, so {device.host_gb_per_s:g} is assumed."
     if job.model.moe:
         yield "Routing is taken to be even; a skewed router costs more time and memory."
 

@@ -29,6 +29,7 @@ class Framework:
     uneven_stages: bool = True
     empty_chunks: bool = False  # between the first and the last
     compiles: bool = False
+    takes_features: bool = False  # its models are plain PyTorch, so `apply_features` works on them
     ports: Mapping[str, str] = field(
         default_factory=dict, hash=False
     )  # what stands in for it, by device class
@@ -93,12 +94,12 @@ FRAMEWORKS: dict[str, Framework] = {
             hybrid_zero_stages=(2, 3),
             recompute=("none", "full"),
             compiles=True,
+            takes_features=True,
             zero=3,
             fp32_weights=True,
             fused_norms=False,
             fused_activation=False,
             portable_attention=True,
-            reduce_bytes=2,
             logit_bytes=12,  # an fp32 log-softmax, its gradient, and the gradient of its input
         ),
         Framework(
@@ -112,6 +113,7 @@ FRAMEWORKS: dict[str, Framework] = {
             recomputes_some_layers=False,
             tp_overlap=True,
             compiles=True,
+            takes_features=True,
             zero=3,
             stage_split="ends",
             fp32_weights=True,

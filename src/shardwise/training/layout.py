@@ -34,6 +34,12 @@ class Layout:
     dp_overlap: bool = True
     recompute: Recompute = "none"
     recompute_layers: int | None = None  # a stage, dealt evenly over its chunks; None is all
+    chunk_loss: bool = False
+    chunk_size: int = 1024
+    activation_offload: bool = False
+    chunk_mbs: int | None = None  # None is the whole micro-batch
+    router_aux_loss_coef: float = 0.0
+    router_aux_loss_offload: bool = False
     attention: AttentionKernel = "flash"
     precision: Precision = "bf16"
     grad_dtype: GradDtype = "fp32"

@@ -8,11 +8,11 @@ from shardwise.training.blocks import Machine
 from shardwise.training.job import Job
 from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
+from shardwise.training.moments import Held, autograd_moments, buffered_moments
 from shardwise.training.schedules import in_flight
 from shardwise.training.state import State
 
 GIB = 2**30
-_LAYERS_GATHERED = 2  # the one that runs, and the next
 
 
 class StageMemory(NamedTuple):
@@ -41,22 +41,12 @@ def stage_parameters(costs: LayerCosts, layout: Layout) -> tuple[list[float], li
 
 def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> list[StageMemory]:
     job, one, other = machine.job, state.dense, state.expert
-    count, last_stage = job.micro_batches(layout), layout.stage_of(len(layout.stage_layers) - 1)
+    last_stage = layout.stage_of(len(layout.stage_layers) - 1)
     kept_bytes = costs.kept_bytes(layout)
-    peaks = in_flight(layout.schedule, layout.pp, layout.vpp, count)
-
-    layer_parameters = max(kind.dense_parameters + kind.expert_parameters for kind in costs.kinds)
-    backward_bytes = costs.scratch_bytes + layer_parameters * state.unreduced_bytes
-    if layout.recompute != "none":
-        backward_bytes += max(
-            kind.saved_bytes - getattr(kind, f"{layout.recompute}_bytes") for kind in costs.kinds
-        )
-    # Where gradients are added to a lasting buffer, each shape of weight still has a 16-bit stand-in.
-    lasting_gradients = not job.framework.fp32_weights
-    held_bytes = _LAYERS_GATHERED * layer_parameters * state.gathered_bytes
-    held_bytes += costs.weight_grad_bytes if lasting_gradients else 0
-    ends_bytes = state.gathered_bytes * costs.embedding_parameters * (1 if job.model.tied_embeddings else 2)
-    end_gradient_bytes = costs.embedding_parameters * max(2, state.unreduced_bytes)
+    peaks = in_flight(layout.schedule, layout.pp, layout.vpp, job.micro_batches(layout))
+    moments = (autograd_moments if job.framework.fp32_weights else buffered_moments)(
+        job, layout, costs, state
+    )
 
     stages = []
     for stage, (dense, expert) in enumerate(zip(*stage_parameters(costs, layout), strict=True)):
@@ -64,27 +54,28 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
         gradients = dense * one.gradient_bytes + expert * other.gradient_bytes
         optimizer = dense * one.optimizer_bytes + expert * other.optimizer_bytes
         chunk_bytes = [kept_bytes[chunk] for chunk in layout.chunks_of(stage)]
-        activations, held = max((sum(map(mul, held, chunk_bytes)), held) for held in peaks[stage])
-        workspace = held_bytes + ends_bytes
-        early_gradients = gradients if lasting_gradients or count > 1 else 0
-        moments: list[tuple[Literal["loss", "backward", "optimizer"], float, float, float, float]]
-        if stage == last_stage:
-            logits = held[-1] * costs.logit_bytes
-            others = max(0, held[-1] - 1) * costs.logit_bytes
-            moments = [
-                ("loss", early_gradients, activations - logits, logits + costs.loss_bytes, workspace),
-                ("backward", early_gradients, activations - logits, others, workspace + backward_bytes),
-            ]
-        else:
-            moments = [("backward", early_gradients, activations, 0, workspace + backward_bytes)]
-        if stage in (0, last_stage):
-            moments.append(("optimizer", gradients, 0, 0, workspace + end_gradient_bytes))
-        moment, gradients, activations, logits, workspace = max(moments, key=lambda moment: sum(moment[1:]))
+        saved, counts = max((sum(map(mul, counts, chunk_bytes)), counts) for counts in peaks[stage])
+        losses = counts[-1] if stage == last_stage else 0
+        logits, own_logits = losses * costs.logit_bytes, min(1, losses) * costs.logit_bytes
+        held = Held(gradients, saved - logits, logits, own_logits, stage == 0, stage == last_stage)
+        name, *rest = max(moments(held), key=lambda moment: sum(moment[1:]))
+        gradients, activations, logits, workspace = rest
         allocated = weights + gradients + optimizer + activations + logits + workspace
         stages.append(
-            StageMemory(moment, weights, gradients, optimizer, activations, logits, workspace, allocated)
+            StageMemory(name, weights, gradients, optimizer, activations, logits, workspace, allocated)
         )
     return stages
+
+
+def host_bytes(job: Job, layout: Layout, costs: LayerCosts) -> float:
+    """The most that a device has offloaded at once."""
+    peaks = in_flight(layout.schedule, layout.pp, layout.vpp, job.micro_batches(layout))
+    sent_bytes = costs.over_recomputed("host_bytes", layout)
+    return max(
+        sum(count * sent_bytes[chunk] for count, chunk in zip(counts, layout.chunks_of(stage), strict=True))
+        for stage in range(layout.pp)
+        for counts in peaks[stage]
+    )
 
 
 class Allocator(NamedTuple):

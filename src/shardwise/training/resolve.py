@@ -8,6 +8,7 @@ from shardwise.costs.constants import NEWEST_YEAR
 from shardwise.errors import InputError, flag
 from shardwise.hardware.device import Device, cluster_of
 from shardwise.models.architecture import Model
+from shardwise.training.features import pinned_features
 from shardwise.training.frameworks import FRAMEWORKS
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
@@ -73,6 +74,7 @@ def resolve_layout(job: Job, settings: Settings) -> Layout:
             "dp_overlap", framework.dualpipev_dp_overlap if schedule == "dualpipev" else framework.dp_overlap
         ),
         recompute=settings.get("recompute", "full" if recompute_layers else "none"),
+        **pinned_features(settings, settings.get("micro_batch", 1)),
         attention=settings.get("attention", "unfused" if precision == "fp32" else "flash"),
         precision=precision,
         grad_dtype=settings.get("grad_dtype", "fp32"),

@@ -94,6 +94,11 @@ def job_faults(job: Job, layout: Layout) -> Iterator[str]:
         yield f"seq_len is {job.seq_len}, but {model.name} has {model.max_positions} learned positions."
     if layout.compile and not framework.compiles:
         yield f"{framework.name} has no compile switch; leave compile off."
+    for name in ("chunk_loss", "activation_offload", "chunk_mbs", "router_aux_loss_coef"):
+        if getattr(layout, name) and not framework.takes_features:
+            yield f"{framework.name} has no {name}; use --framework fsdp or torchtitan."
+    if layout.router_aux_loss_coef and not model.moe:
+        yield f"router_aux_loss_coef is set, but {model.name} has no experts; leave it at 0."
     if layout.grad_dtype == "bf16" and (framework.fp32_weights or layout.precision in ("fp16", "fp32")):
         yield f"{framework.name} cannot keep bf16 gradients under {layout.precision}; leave grad_dtype unset."
     if layout.precision == "fp32" and layout.attention == "flash":
@@ -121,6 +126,8 @@ def layer_faults(job: Job, layout: Layout) -> Iterator[str]:
         yield f"{framework.name} cannot overlap tp traffic; leave tp_overlap off."
     if layout.tp_overlap and not layout.sequence_parallel:
         yield "tp_overlap needs sequence_parallel."
+    if layout.chunk_loss and tp > 1:
+        yield f"chunk_loss needs the whole head, but tp {tp} splits it, and the logits with it; choose one."
     if layout.cp > 1:
         yield from _context_faults(job, layout)
     yield from _expert_faults(job, layout)

@@ -8,6 +8,7 @@ that is left can beat it.
 import heapq
 import math
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 
@@ -15,10 +16,12 @@ from shardwise.costs.constants import Constants
 from shardwise.models.architecture import Moe
 from shardwise.training import bounds
 from shardwise.training.blocks import machine_for, routing_s, split_of
+from shardwise.training.features import FEATURES, with_features
 from shardwise.training.fitting import Fitter
-from shardwise.training.layers import LayerCosts, LayerPricer
+from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
 from shardwise.training.memory import GIB, allocator_for
+from shardwise.training.pricer import LayerPricer
 from shardwise.training.space import Space
 from shardwise.training.state import State, state_for
 from shardwise.training.step import step_for, with_overheads_s
@@ -27,6 +30,7 @@ from shardwise.training.step import step_for, with_overheads_s
 Node = tuple[float, Layout, "Callable[[Layout], Iterator[Node]] | None"]
 
 _FINALISTS = 5
+_CUT_SWITCHES = ("cp_mode", "dispatcher", "tp_overlap", *FEATURES)
 _ROUNDING = 1 - 1e-9  # a bound that rounding lifted past the time would reorder equals
 
 
@@ -45,6 +49,7 @@ class Search:
         self.pricer = LayerPricer(self.machine)
         self.capacity_bytes = (job.cluster.device.hbm_gib - headroom_gib) * GIB
         self._states: dict[Hashable, State] = {}
+        self._costs: dict[Hashable, LayerCosts] = {}
         self._may_fold = "dualpipev" in job.framework.schedules and space.pins.get("schedule") in (
             None,
             "dualpipev",
@@ -83,6 +88,13 @@ class Search:
         if key not in self._states:
             self._states[key] = state_for(self.machine, layout)
         return self._states[key]
+
+    def costs(self, layout: Layout) -> LayerCosts:
+        """Remembered, for the many layouts that one cut with features leads to."""
+        key = (split_of(self.space.job, layout), *(getattr(layout, name) for name in _CUT_SWITCHES))
+        if key not in self._costs:
+            self._costs[key] = self.pricer.costs(layout)
+        return self._costs[key]
 
     def fitter(self, layout: Layout, costs: LayerCosts) -> Fitter:
         allocator = allocator_for(self.space.job, layout, self.machine.constants)
@@ -131,9 +143,11 @@ class Search:
             for layout in self.space.recomputes(sharded):
                 self.considered += 1
                 redo = "none" if fitter.least_recompute(layout).recompute_layers else layout.recompute
-                stage_s = {}
+                # Features only add time, so the plain costs bound that; the leanest set bounds memory.
+                featured = list(with_features(self.space.job, layout, self.space.pins))
+                lean, stage_s = self.costs(featured[-1]) if featured else costs, {}
                 for folded in {False, folds}:
-                    room = bounds.stage_room(self.machine, layout, costs, state, self.capacity_bytes, folded)
+                    room = bounds.stage_room(self.machine, layout, lean, state, self.capacity_bytes, folded)
                     stage_s[folded] = bounds.busiest_stage_s(
                         layout, costs, folded * self._hidden_share, redo, room
                     )
@@ -166,7 +180,22 @@ class Search:
             pipeline_s = bounds.pipeline_s(
                 self.machine, fitter.least_recompute(layout), fitter.costs, hidden_share
             )
-            yield with_overheads_s(self.machine, pipeline_s + rest_s), layout, partial(self._fit, fitter)
+            yield with_overheads_s(self.machine, pipeline_s + rest_s), layout, partial(self._features, fitter)
+
+    def _features(self, fitter: Fitter, split: Layout) -> Iterator[Node]:
+        """Features are tried only where the plain layout does not fit, or recomputes more than it might."""
+        plain = list(self._fit(fitter, split))
+        yield from plain
+        if self.space.job.framework.takes_features and all(
+            layout != fitter.least_recompute(split) for _, layout, _ in plain
+        ):
+            for layout in with_features(self.space.job, split, self.space.pins):
+                self.considered += 1
+                own = replace(fitter, costs=self.costs(layout))
+                least_s = bounds.pipeline_s(
+                    self.machine, own.least_recompute(layout), own.costs, self._hidden_share
+                )
+                yield with_overheads_s(self.machine, least_s), layout, partial(self._fit, own)
 
     def _fit(self, fitter: Fitter, split: Layout) -> Iterator[Node]:
         for layout in fitter.fitted(split):

@@ -48,6 +48,9 @@ class JobSettings(TypedDict, total=False):
     attention: Annotated[AttentionKernel, Word, Field(description="The attention kernel; flash if unset.")]
     grad_dtype: Annotated[GradDtype, Word, Field(description="What gradients add up in; fp32 if unset.")]
     compile: Annotated[bool, Field(description="Whether torch.compile fuses the small operators.")]
+    router_aux_loss_coef: Annotated[
+        float, Field(ge=0, le=1e6, description="Weight of the loss that balances experts; 0 if unset.")
+    ]
     tokens: Annotated[Amount, Field(description="Tokens in the whole run, such as 15T: gives its days.")]
 
 
@@ -79,6 +82,14 @@ class LayoutSettings(TypedDict, total=False):
     recompute_layers: Annotated[
         _Layers, Field(description="Layers a stage that full recomputes; all if unset.")
     ]
+    chunk_loss: Annotated[bool, Field(description="Compute the loss in pieces, never holding all logits.")]
+    chunk_size: Annotated[Size, Field(le=MAX_SEQ_LEN, description="Positions in a piece; 1024 if unset.")]
+    total_chunk_size: Annotated[
+        Size, Field(le=MAX_SEQ_LEN, description="Or the most tokens in a piece, over the micro-batch.")
+    ]
+    activation_offload: Annotated[bool, Field(description="Keep recomputed layers' inputs on the host.")]
+    chunk_mbs: Annotated[_Batch, Field(description="Sequences that a layer takes at a time; all if unset.")]
+    router_aux_loss_offload: Annotated[bool, Field(description="Keep that loss's router logits on the host.")]
     schedule: Annotated[Schedule, Word, Field(description="The pipeline schedule.")]
     stage_layers: Annotated[
         Sequence[_Layers],

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shardwise.costs.constants import Constants
 from shardwise.training import bounds
+from shardwise.training.features import with_features
 from shardwise.training.fitting import Fitter
 from shardwise.training.layout import Layout
 from shardwise.training.memory import GIB
@@ -95,11 +96,18 @@ def _frugal(search: Search, limit_bytes: float = math.inf) -> Iterator[tuple[flo
                     if sharded.hybrid and "shard_size" not in pins:
                         continue
                     if bounds.least_state_bytes(search.machine, sharded, state) <= limit_bytes:
-                        fitter = search.fitter(sharded, search.pricer.costs(cut))
-                        for layout in list(space.recomputes(sharded))[-1:]:
+                        for layout in _most_saving(space, sharded):
+                            fitter = search.fitter(layout, search.costs(layout))
                             least_bytes = bounds.least_bytes(search.machine, layout, fitter.costs, state)
                             if least_bytes <= limit_bytes:
                                 yield least_bytes, fitter, layout
+
+
+def _most_saving(space: Space, sharded: Layout) -> Iterator[Layout]:
+    """With the most recompute, and with each set of features: on a small job one can cost memory."""
+    for layout in list(space.recomputes(sharded))[-1:]:
+        yield layout
+        yield from with_features(space.job, layout, space.pins)
 
 
 def _finished(search: Search, fitter: Fitter, layout: Layout) -> Iterator[Layout]:

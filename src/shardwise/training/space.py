@@ -11,9 +11,10 @@ from itertools import chain, product
 from typing import Any, TypeVar
 
 from shardwise.training import rules
+from shardwise.training.features import pinned_features
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout, Schedule
-from shardwise.training.settings import MAX_CHUNKS, MAX_STAGES, Settings
+from shardwise.training.settings import MAX_BATCH, MAX_CHUNKS, MAX_STAGES, Settings
 
 Choice = TypeVar("Choice")
 
@@ -48,6 +49,7 @@ class Space:
             attention=pins.get("attention", "unfused" if precision == "fp32" else "flash"),
             grad_dtype=pins.get("grad_dtype", "fp32"),
             compile=pins.get("compile", False),
+            **pinned_features(pins, MAX_BATCH),
         )
         if any(rules.job_faults(job, base)):
             return
@@ -70,7 +72,8 @@ class Space:
                         etp=1 if job.model.moe and job.framework.free_etp else tp,
                     )
                     if not any(rules.layer_faults(job, cut)):
-                        yield from (cut.but(micro_batch=size) for size in self._micro_batches(tp * cp))
+                        for size in self._micro_batches(tp * cp):
+                            yield cut.but(micro_batch=size, **pinned_features(pins, size))
 
     def expert_cuts(self, layout: Layout) -> Iterator[Layout]:
         """ep and etp. An expert is cut across nodes only where attention is too."""

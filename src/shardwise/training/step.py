@@ -55,7 +55,9 @@ class Step(NamedTuple):
             name.removesuffix("_s"): count * layout.by_stage(costs.by_chunk(name, layout.stage_layers))[stage]
             for name in _KINDS
         }
-        parts["recompute"] = count * layout.by_stage(costs.redone_s(layout))[stage]
+        offload_s = count * layout.by_stage(costs.over_recomputed("offload_s", layout))[stage]
+        parts["recompute"] = count * layout.by_stage(costs.redone_s(layout))[stage] - offload_s
+        parts["offload"] = offload_s
         parts["pp"] = count * 2 * layout.vpp * send_times_s(self.machine, layout, costs)[0]
         if layout.schedule == "dualpipev":
             order = stage_order(layout.schedule, layout.pp, layout.vpp, count, stage)

@@ -79,7 +79,11 @@ def _plan_forwards(model: nn.Module, block: Features, notes: list[str]) -> list[
     replayed = set[nn.Module]()
     if block.recompute:
         for module in _choose(model, block.recompute_plan.apply_modules, "recompute_plan"):
-            stacks[module].append(Recompute(reentrant=block.recompute_plan.use_reentrant))
+            stacks[module].append(
+                Recompute(
+                    reentrant=block.recompute_plan.use_reentrant, selective=block.recompute_plan.selective
+                )
+            )
             replayed.update(part for part in module.modules() if part is not module)
     if block.enable_activation_offload:
         chosen = _choose(model, block.activation_offload_plan.apply_modules, "activation_offload_plan")

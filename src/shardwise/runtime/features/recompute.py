@@ -3,30 +3,34 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from shardwise.runtime.features.nested import map_leaves
 from shardwise.runtime.features.recorded import Recording
 from shardwise.runtime.features.wrapping import Args, Call, Kwargs, WrappedForward, call_without_writes
 
+_MATMULS = ("aten::mm", "aten::addmm")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recompute:
     reentrant: bool
+    selective: bool = False
 
     def __call__(self, target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:
         if not torch.is_grad_enabled() or _checkpoints_itself(target.module):
             return inner(args, kwargs)
         if self.reentrant and not _holds_fsdp_units(target.module):
             return _reentrant(target, inner, args, kwargs)
-        return _non_reentrant(inner, args, kwargs)
+        return _non_reentrant(inner, args, kwargs, self.selective)
 
 
-def _non_reentrant(inner: Call, args: Args, kwargs: Kwargs) -> Any:
+def _non_reentrant(inner: Call, args: Args, kwargs: Kwargs, selective: bool) -> Any:
     """Keyword tensors are passed by position too, since offload sees only those."""
     # Containers stay the caller's own, because some models pass tensors on by storing them in one.
     count, names = len(args), tuple(kwargs)
@@ -37,7 +41,22 @@ def _non_reentrant(inner: Call, args: Args, kwargs: Kwargs) -> Any:
         values = tuple(_put(value, tensors) for value in arguments)
         return inner(values[:count], dict(zip(names, values[count:], strict=True)))
 
-    return checkpoint(run, *slots, use_reentrant=False)
+    return checkpoint(
+        run, *slots, use_reentrant=False, context_fn=_selective if selective else noop_context_fn
+    )
+
+
+def _selective() -> tuple[Any, Any]:
+    """Contexts that keep the results of attention and of every other matmul, as torchtitan's do."""
+    turns = {recomputing: cycle((True, False)) for recomputing in (False, True)}
+
+    def keeps(context: Any, operator: Any, *_: Any, **__: Any) -> bool:
+        name = operator.name()
+        return name.startswith("aten::_scaled_dot_product") or (
+            name in _MATMULS and next(turns[context.is_recompute])
+        )
+
+    return create_selective_checkpoint_contexts(keeps)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def _reentrant(target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:

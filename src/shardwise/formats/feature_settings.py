@@ -1,0 +1,41 @@
+"""A `features` block as the settings that price it."""
+
+from typing import Any, cast
+
+from shardwise.formats.features import Features
+from shardwise.formats.module_patterns import matches
+from shardwise.models.architecture import Model
+from shardwise.training.settings import Settings
+
+SWITCHED_OFF: Settings = {"recompute": "none", "chunk_loss": False, "activation_offload": False}
+
+
+def feature_settings(features: Features, model: Model) -> tuple[Settings, list[str]]:
+    """The settings for what is switched on, and notes on the modules that are not priced."""
+    names = [f"{model.layer_list}.{index}" for index in range(len(model.layers))]
+    settings: dict[str, Any] = {}
+    notes = []
+
+    def layers_named(plan: str) -> int:
+        patterns = getattr(features, plan).apply_modules
+        found = {pattern: {name for name in names if matches(pattern, name)} for pattern in patterns}
+        if others := [pattern for pattern in patterns if not found[pattern]]:
+            whole = f"{model.layer_list}.{{*}}"
+            notes.append(f"{plan}: only whole layers ({whole}) are priced, so not {' or '.join(others)}.")
+        return len(set().union(*found.values()))
+
+    if features.recompute and (count := layers_named("recompute_plan")):
+        settings["recompute"] = "selective" if features.recompute_plan.selective else "full"
+        if count < len(names):
+            settings["recompute_layers"] = count
+    if features.enable_chunk_loss:
+        settings |= {"chunk_loss": True, "chunk_size": features.chunkloss_plan.chunk_size}
+    if features.enable_dynamic_chunk_loss:
+        settings |= {"chunk_loss": True, "total_chunk_size": features.chunkloss_plan.total_chunk_size}
+    if features.enable_activation_offload and layers_named("activation_offload_plan"):
+        settings["activation_offload"] = True
+    if features.enable_chunk_mbs and layers_named("chunkmbs_plan"):
+        settings["chunk_mbs"] = features.chunkmbs_plan.chunk_mbs
+    if features.loss_cfg.router_aux_loss_coef:
+        settings |= features.loss_cfg.model_dump(exclude={"loss_type"})
+    return cast(Settings, settings), notes

@@ -1,0 +1,262 @@
+"""Pricing a model's layers and ends under one cut, with its memory features."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardwise.costs.constants import NEWEST_YEAR
+from shardwise.costs.kernels import soft_max
+from shardwise.models.architecture import Layer, Model, Moe
+from shardwise.models.kernels import Stream
+from shardwise.models.operators import (
+    FP32_BYTES,
+    Operator,
+    Split,
+    attention_block,
+    embedding_block,
+    head_block,
+    mlp_block,
+    mtp_block,
+)
+from shardwise.training.blocks import Block, Machine, price_block, split_of
+from shardwise.training.layers import Cost, LayerCosts
+from shardwise.training.layout import Layout
+
+_FUSED_LOGIT_BYTES = 6
+_LOSS_FUSED_A_YEAR_AGO = 0.5
+_LOSS_LAUNCHES = 8
+_LOSS_PARTS = 8  # in which the chunked loss takes a piece through fp32
+_OFFLOAD_LAUNCHES = 6  # a copy each way, with the events that order them
+
+
+class _Ends(NamedTuple):
+    first: Cost  # the embedding
+    last: Cost  # the head and the loss
+    draft: Cost  # an MTP layer's own parts
+    logit_bytes: float  # see `LayerCosts`
+    loss_bytes: float
+
+
+def _switches(layout: Layout) -> Hashable:
+    """What a block's cost depends on beyond its `Split`."""
+    return layout.tp_overlap, layout.precision, layout.compile
+
+
+class LayerPricer:
+    """Prices a job's layers, and remembers each block for the layouts that cut it alike."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._blocks: dict[Hashable, Block] = {}
+        self._ends: dict[Hashable, _Ends] = {}
+        kinds = {layer: index for index, layer in enumerate(machine.job.layer_kinds)}
+        self._kind_of = tuple(kinds[layer] for layer in machine.job.model.layers)
+        self._counts = tuple(map(self._kind_of.count, kinds.values()))
+
+    def attention_s(self, layout: Layout) -> float:
+        """One micro-batch's time in all the attention blocks."""
+        split = split_of(self._machine.job, layout)
+        blocks = (
+            self._attention(layout, split, index) for index in range(len(self._machine.job.layer_kinds))
+        )
+        return sum(
+            (block.forward_s + block.backward_s) * count
+            for block, count in zip(blocks, self._counts, strict=True)
+        )
+
+    def costs(self, layout: Layout) -> LayerCosts:
+        job = self._machine.job
+        model, whole = job.model, split_of(job, layout)
+        split = whole._replace(batch=layout.chunk_mbs) if layout.chunk_mbs else whole
+        slices, input_bytes = whole.batch / split.batch, split.own_tokens * model.hidden * split.element_bytes
+        layers = [
+            (self._attention(layout, split, index), self._mlp(layout, split, index))
+            for index in range(len(job.layer_kinds))
+        ]
+        kinds = tuple(self._cost(blocks, input_bytes) for blocks in layers)
+        if layout.activation_offload or layout.router_aux_loss_coef:
+            kinds = tuple(
+                self._kept(layout, split, *each) for each in zip(job.layer_kinds, kinds, strict=True)
+            )
+        if layout.chunk_mbs:
+            kinds = tuple(self._sliced(kind, slices, input_bytes, split.element_bytes) for kind in kinds)
+        dense = whole._replace(ep=1, etp=1)
+        key = (dense, _switches(layout), layout.chunk_loss and layout.chunk_size)
+        if key not in self._ends:
+            self._ends[key] = self._price_ends(layout, dense)
+        first, last, draft, logit_bytes, loss_bytes = self._ends[key]
+        vocab_parameters = job.padded_vocab(split.tp) * model.hidden / split.tp
+        for _ in range(model.mtp_layers):
+            last = last.plus(draft).plus(kinds[self._kind_of[-1]])
+        if model.mtp_layers:  # they look the next token up in a copy of the embedding
+            last = last._replace(
+                dense_parameters=last.dense_parameters + vocab_parameters * (not model.tied_embeddings)
+            )
+        return LayerCosts(
+            kinds=kinds,
+            counts=self._counts,
+            kind_of=self._kind_of,
+            first=first,
+            last=last,
+            shared_parameters=vocab_parameters if model.tied_embeddings or model.mtp_layers else 0,
+            embedding_parameters=vocab_parameters,
+            slices=slices,
+            scratch_bytes=max(block.scratch_bytes for blocks in layers for block in blocks),
+            logit_bytes=logit_bytes * (1 + model.mtp_layers),
+            loss_bytes=loss_bytes,
+            weight_grad_bytes=max(attention.weight_bytes + mlp.weight_bytes for attention, mlp in layers),
+            boundary_bytes=slices * input_bytes,
+        )
+
+    def _kept(self, layout: Layout, split: Split, layer: Layer, cost: Cost) -> Cost:
+        """A recomputed layer keeps its input, and its router's logits if they have a loss.
+
+        What is offloaded leaves while the layer runs, and returns a layer ahead of backward.
+        """
+        machine, constants = self._machine, self._machine.constants
+        experts = layer.mlp.experts if isinstance(layer.mlp, Moe) and layout.router_aux_loss_coef else 0
+        router_bytes = split.own_tokens * experts * split.element_bytes
+        sent_bytes = (
+            layout.activation_offload * cost.full_bytes + layout.router_aux_loss_offload * router_bytes
+        )
+        copy_s = sent_bytes / (
+            machine.job.cluster.device.host_gb_per_s * 1e9 * constants.host_link_efficiency
+        )
+        offload_s = machine.exposed_s(copy_s, cost.forward_s) + machine.exposed_s(copy_s, cost.work_s)
+        offload_s += bool(sent_bytes) * _OFFLOAD_LAUNCHES * constants.kernel_floor_s
+        return cost._replace(
+            full_s=cost.full_s + offload_s,
+            offload_s=offload_s,
+            full_bytes=cost.full_bytes + router_bytes - sent_bytes,
+            host_bytes=sent_bytes,
+        )
+
+    def _sliced(self, cost: Cost, slices: float, input_bytes: float, element_bytes: int) -> Cost:
+        """Slices' outputs are joined, as are their inputs' gradients, and weights' gradients are added up."""
+        cost, weight_bytes = (
+            cost.times(slices),
+            (cost.dense_parameters + cost.expert_parameters) * element_bytes,
+        )
+        join_s = self._machine.stream_s(2 * slices * input_bytes)
+        add_s = self._machine.stream_s(3 * (math.ceil(slices) - 1) * weight_bytes)
+        return cost._replace(
+            forward_s=cost.forward_s + join_s,
+            backward_s=cost.backward_s + join_s + add_s,
+            small_s=cost.small_s + 2 * join_s + add_s,
+        )
+
+    def _attention(self, layout: Layout, split: Split, index: int) -> Block:
+        job, split = self._machine.job, split._replace(ep=1, etp=1)
+        key = ("attention", index, split, layout.cp_mode, _switches(layout))
+        if key not in self._blocks:
+            operators = attention_block(job.model, job.layer_kinds[index], split)
+            self._blocks[key] = price_block(self._machine, layout, split, operators)
+        return self._blocks[key]
+
+    def _mlp(self, layout: Layout, split: Split, index: int) -> Block:
+        """An MLP sees only tokens, however the micro-batch and cp make them up."""
+        job = self._machine.job
+        layer = job.layer_kinds[index]
+        moe = layer.mlp if isinstance(layer.mlp, Moe) else None
+        ep, etp = (split.ep, split.etp) if moe else (1, 1)
+        split = split._replace(batch=1, seq_len=math.ceil(split.tokens), cp=1, ep=ep, etp=etp)
+        key = (index, split, moe and layout.dispatcher, _switches(layout))
+        if key not in self._blocks:
+            self._blocks[key] = price_block(
+                self._machine, layout, split, mlp_block(job.model, layer, split), moe
+            )
+        return self._blocks[key]
+
+    def _price_ends(self, layout: Layout, split: Split) -> _Ends:
+        model = replace(self._machine.job.model, vocab=self._machine.job.padded_vocab(split.tp))
+        first = self._end(layout, split, embedding_block(model, split))
+        if layout.chunk_loss:
+            last, logit_bytes, loss_bytes = self._chunked_head(layout, split, model)
+        else:
+            logits = split.tokens * model.vocab / split.tp
+            logit_bytes, loss_bytes = logits * FP32_BYTES, logits * (self._logit_bytes(layout) - FP32_BYTES)
+            kernel = Stream(2 * logits * self._logit_bytes(layout), _LOSS_LAUNCHES)
+            loss = Operator("loss", "pointwise", kernel, 0, logit_bytes)
+            last = self._end(layout, split, [*head_block(model, split), loss])
+        draft = Cost()
+        if model.mtp_layers:  # each reuses the head's weight, behind a norm of its own
+            draft = self._end(layout, split, mtp_block(model, split)).plus(last)
+            draft = draft._replace(
+                dense_parameters=draft.dense_parameters - model.vocab * model.hidden / split.tp
+            )
+        return _Ends(first, last, draft, logit_bytes, loss_bytes)
+
+    def _chunked_head(self, layout: Layout, split: Split, model: Model) -> tuple[Cost, float, float]:
+        """Each piece's gradients are made in the forward pass, and kept in place of any logits."""
+        positions = min(layout.chunk_size, split.seq_len / split.cp)
+        piece, weights = split._replace(seq_len=math.ceil(positions), cp=1), model.vocab * model.hidden
+        logits, size = piece.tokens * model.vocab, split.element_bytes
+        narrow = size < FP32_BYTES  # so the softmax and the sum of the head's gradient need fp32 copies
+        softmax = Stream(
+            logits * (6 * FP32_BYTES + narrow * 4 * size + 2 * size), _LOSS_LAUNCHES * _LOSS_PARTS
+        )
+        add = Stream(weights * (FP32_BYTES + narrow * (FP32_BYTES + size)), _LOSS_PARTS)
+        head = head_block(model, piece)[1]._replace(saved_bytes=0)
+        pieces = self._end(layout, piece, [head])
+        small_s = sum(self._machine.stream_s(*kernel) for kernel in (softmax, add))
+        pieces = pieces._replace(
+            forward_s=pieces.work_s + small_s, backward_s=0, weight_grad_s=0, small_s=small_s
+        )
+        kept_bytes = (weights + split.tokens * model.hidden) * size
+        kept = Cost(saved_bytes=kept_bytes, selective_bytes=kept_bytes, full_bytes=kept_bytes)
+        norm = self._end(layout, split, head_block(model, split)[:1])
+        buffer_bytes = logits * (size + (1 + narrow) * FP32_BYTES / _LOSS_PARTS)
+        loss_bytes = weights * FP32_BYTES + max(0, buffer_bytes - weights * size) if narrow else buffer_bytes
+        loss_bytes += split.tokens * model.hidden * size  # the head's input
+        return pieces.times(split.tokens / piece.tokens).plus(norm).plus(kept), kept_bytes, loss_bytes
+
+    def _end(self, layout: Layout, split: Split, operators: list[Operator]) -> Cost:
+        return self._cost((price_block(self._machine, layout, split, operators),), None)
+
+    def _logit_bytes(self, layout: Layout) -> float:
+        """Each year, compiled jobs have fused more of the loss too."""
+        job = self._machine.job
+        fused_share = job.model.fused_loss or layout.compile * _LOSS_FUSED_A_YEAR_AGO ** max(
+            0, NEWEST_YEAR - job.year
+        )
+        return job.framework.logit_bytes - fused_share * max(
+            0, job.framework.logit_bytes - _FUSED_LOGIT_BYTES
+        )
+
+    def _cost(self, blocks: tuple[Block, ...], input_bytes: float | None) -> Cost:
+        """Blocks as one cost, bounded by the host. Without `input_bytes` they are never recomputed."""
+        one, other = blocks if len(blocks) == 2 else (blocks[0], Block())
+        launch_s = self._machine.constants.launch_s
+        out_s, back_s = one.forward_s + other.forward_s, one.backward_s + other.backward_s
+        forward_s = soft_max(out_s, launch_s * (one.forward_launches + other.forward_launches))
+        backward_s = soft_max(back_s, launch_s * (one.backward_launches + other.backward_launches))
+        saved_bytes = one.saved_bytes + other.saved_bytes
+        selective_s = full_s = 0.0
+        selective_bytes = full_bytes = saved_bytes
+        if input_bytes is not None:
+            selective_s, full_s = (one.selective_s + other.selective_s) * forward_s / out_s, forward_s
+            selective_bytes, full_bytes = one.selective_bytes + other.selective_bytes, input_bytes
+            if self._machine.job.framework.selective == "operators":
+                selective_bytes += input_bytes
+        return Cost(
+            forward_s,
+            backward_s,
+            one.weight_grad_s + other.weight_grad_s,
+            selective_s,
+            full_s,
+            0,
+            saved_bytes,
+            selective_bytes,
+            full_bytes,
+            0,
+            one.dense_parameters + other.dense_parameters,
+            one.expert_parameters + other.expert_parameters,
+            one.matmul_s + other.matmul_s,
+            one.attention_s + other.attention_s,
+            one.small_s + other.small_s,
+            one.host_s + other.host_s + forward_s - out_s + backward_s - back_s,
+            one.tp_s + other.tp_s,
+            one.cp_s + other.cp_s,
+            one.ep_s + other.ep_s,
+        )
