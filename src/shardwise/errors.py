@@ -1,11 +1,22 @@
-"""The one error that bad input raises, and help with wording it."""
+"""The errors that bad input and a failed run raise, and help with wording them."""
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
     """Bad input. The message is one sentence: the file or flag, the cause and the mend."""
+
+
+class RunError(RuntimeError):
+    """A real run failed. `log` has the output of the rank that failed first, if that was kept."""
+
+    def __init__(
+        self, message: str, log: Path | None = None, *, out_of_memory: bool = False, timed_out: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.log, self.out_of_memory, self.timed_out = log, out_of_memory, timed_out
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 from shardwise.errors import InputError, nearest
 from shardwise.files import read_yaml
 from shardwise.hardware.device import MAX_DEVICES, Device
+from shardwise.hardware.local import LOCAL, local_device
 from shardwise.validation import Size, Word, validate
 
 _Figure = Annotated[float, Field(ge=1e-3, le=1e6)]  # the bound catches bytes where gigabytes belong
@@ -24,7 +25,9 @@ class _Datasheet(TypedDict, total=False):
     name: str
     device: str  # another spelling of `name`
     like: str
-    device_class: Annotated[Literal["ampere", "hopper", "blackwell", "cdna", "ascend", "generic"], Word]
+    device_class: Annotated[
+        Literal["ampere", "hopper", "blackwell", "cdna", "ascend", "cpu", "generic"], Word
+    ]
     bf16_tflops: _Figure
     fp16_tflops: _Figure
     fp32_tflops: _Figure
@@ -49,7 +52,9 @@ def builtin_devices() -> list[Device]:
 
 
 def load_device(spec: str) -> Device:
-    """A built-in device by name, or the datasheet at a path."""
+    """A built-in device by name, the datasheet at a path, or the machine at hand."""
+    if spec.strip().lower() == LOCAL:
+        return local_device(builtin_devices())
     path = Path(spec)
     if spec.strip().lower() not in _by_name() and (path.suffix.lower() in (".yaml", ".yml") or "/" in spec):
         return device_from_datasheet(read_yaml(path), path)

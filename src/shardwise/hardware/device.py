@@ -28,6 +28,10 @@ class Device:
     power_share: float = 1.0  # its power limit over the one that its peak rates assume
 
     @property
+    def is_accelerator(self) -> bool:
+        return self.device_class != "cpu"
+
+    @property
     def host_gb_per_s(self) -> float:
         """Without a figure of its own, the link to the host is taken to be PCIe 4."""
         return self.host_link_gb_per_s or 32

@@ -1,5 +1,6 @@
 """Measuring the most tensor memory that a piece of code holds at once."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,3 +43,13 @@ def peak_memory(device: torch.device | str = "cpu") -> Iterator[Peak]:
     ]
     changes.sort(key=lambda event: event.start_ns())
     peak.bytes = max(accumulate((event.nbytes() for event in changes), initial=0))
+
+
+def held_bytes(device: torch.device) -> int:
+    """The tensor bytes on `device` now. On a CPU, those of the tensors that Python can reach."""
+    if device.type != "cpu":
+        return torch.accelerator.memory_allocated(device)
+    gc.collect()
+    plain = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+    storages = (tensor.untyped_storage() for tensor in plain if tensor.is_cpu)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -8,7 +8,7 @@ from shardwise.hardware.device import Cluster
 from shardwise.models import counts
 from shardwise.models.architecture import Layer, Model
 from shardwise.training.frameworks import Framework
-from shardwise.training.layout import Dispatcher, Layout
+from shardwise.training.layout import AttentionKernel, Dispatcher, Layout, Precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,10 @@ class Job:
         """The framework's best way to send tokens to their experts."""
         available = self.cluster.device.device_class in self.framework.deepep_classes
         return "deepep" if available and etp == 1 and ep > self.cluster.fast_domain else "alltoall"
+
+    def attention(self, precision: Precision) -> AttentionKernel:
+        """Flash attention has no fp32 kernel, but PyTorch's own attention has a fused one."""
+        return "unfused" if precision == "fp32" and not self.framework.portable_attention else "flash"
 
     def padded_vocab(self, tp: int) -> int:
         multiple = 128 * tp if self.framework.pads_vocab else 1

@@ -75,7 +75,7 @@ def resolve_layout(job: Job, settings: Settings) -> Layout:
         ),
         recompute=settings.get("recompute", "full" if recompute_layers else "none"),
         **pinned_features(settings, settings.get("micro_batch", 1)),
-        attention=settings.get("attention", "unfused" if precision == "fp32" else "flash"),
+        attention=settings.get("attention", job.attention(precision)),
         precision=precision,
         grad_dtype=settings.get("grad_dtype", "fp32"),
         compile=settings.get("compile", False),

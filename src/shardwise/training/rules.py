@@ -101,7 +101,7 @@ def job_faults(job: Job, layout: Layout) -> Iterator[str]:
         yield f"router_aux_loss_coef is set, but {model.name} has no experts; leave it at 0."
     if layout.grad_dtype == "bf16" and (framework.fp32_weights or layout.precision in ("fp16", "fp32")):
         yield f"{framework.name} cannot keep bf16 gradients under {layout.precision}; leave grad_dtype unset."
-    if layout.precision == "fp32" and layout.attention == "flash":
+    if layout.precision == "fp32" and layout.attention == "flash" and not framework.portable_attention:
         yield "flash attention has no fp32 kernel; use --attention unfused."
 
 
@@ -124,6 +124,8 @@ def layer_faults(job: Job, layout: Layout) -> Iterator[str]:
         yield f"sequence_parallel needs tp {tp} * cp {layout.cp} to divide seq_len {job.seq_len}."
     if layout.tp_overlap and not framework.tp_overlap:
         yield f"{framework.name} cannot overlap tp traffic; leave tp_overlap off."
+    if layout.tp_overlap and not job.cluster.device.is_accelerator:
+        yield "a CPU cannot overlap tp traffic; leave tp_overlap off."
     if layout.tp_overlap and not layout.sequence_parallel:
         yield "tp_overlap needs sequence_parallel."
     if layout.chunk_loss and tp > 1:
@@ -137,6 +139,8 @@ def _context_faults(job: Job, layout: Layout) -> Iterator[str]:
     framework, tp, cp = job.framework, layout.tp, layout.cp
     if layout.cp_mode not in framework.cp_modes:
         yield f"{framework.name} has no cp_mode {layout.cp_mode}; use {_either(framework.cp_modes)}."
+    if layout.cp_mode == "ring" and not job.cluster.device.is_accelerator:
+        yield "ring cp has no kernel for a CPU; use cp_mode a2a."
     if job.seq_len % (2 * cp):
         yield f"cp {cp} cuts a sequence into {2 * cp} pieces, which does not divide seq_len {job.seq_len}."
     if layout.attention != "flash":

@@ -46,7 +46,7 @@ class Space:
         base = Layout(
             dp=0,  # until `grids` fixes the shape
             precision=precision,
-            attention=pins.get("attention", "unfused" if precision == "fp32" else "flash"),
+            attention=pins.get("attention", job.attention(precision)),
             grad_dtype=pins.get("grad_dtype", "fp32"),
             compile=pins.get("compile", False),
             **pinned_features(pins, MAX_BATCH),

@@ -1,0 +1,61 @@
+"""Being one rank of a job, whether torchrun or `launch` started the process."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardwise.errors import InputError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's names
+
+
+def device_kind() -> str:
+    """`cuda`, a plug-in's name such as `npu`, or `cpu`. Apple's GPU has no collectives, so it is not used."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+@contextmanager
+def joined(timeout_s: float, address: str = "env://") -> Iterator[torch.device]:
+    """Join the other ranks, and give this one's device. No collective waits longer than `timeout_s`."""
+    kind, local_rank = device_kind(), int(os.environ.get("LOCAL_RANK", 0))
+    if kind == "cpu":
+        device = torch.device(kind)
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
+        _keep_freed_memory()
+    elif local_rank >= torch.accelerator.device_count():
+        raise InputError(
+            f"Local rank {local_rank} has no device: this machine has {torch.accelerator.device_count()}."
+        )
+    else:
+        device = torch.device(kind, local_rank)
+        torch.accelerator.set_device_index(local_rank)
+        torch.set_float32_matmul_precision("high")  # TF32, as the planner assumes
+    dist.init_process_group(
+        dist.get_default_backend_for_device(device),
+        address,
+        timedelta(seconds=timeout_s),
+        int(os.environ["WORLD_SIZE"]),
+        int(os.environ["RANK"]),
+    )
+    yield device
+    dist.barrier()
+    dist.destroy_process_group()  # not after a failure: it would wait for the ranks that are gone
+
+
+def _keep_freed_memory() -> None:
+    """As an accelerator's allocator does. Otherwise every large tensor faults its pages in afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,1 @@
+"""A small trainer that carries out a plan on a transformers model."""

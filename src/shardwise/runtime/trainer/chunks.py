@@ -1,0 +1,136 @@
+"""One chunk of the model, as a rank holds it: its own layers, split and sharded as the layout says."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from shardwise.formats.features import Features
+from shardwise.formats.module_patterns import select
+from shardwise.runtime.features.apply import apply_features
+from shardwise.runtime.trainer import tensor_parallel
+from shardwise.runtime.trainer.attention import attend_across
+from shardwise.runtime.trainer.expert_parallel import split_experts
+from shardwise.runtime.trainer.meshes import Meshes
+from shardwise.runtime.trainer.task import Task
+from shardwise.runtime.trainer.weights import Source, empty_model
+from shardwise.training.layout import Layout
+
+_PLANS = {
+    "recompute": "recompute_plan",
+    "enable_activation_offload": "activation_offload_plan",
+    "enable_chunk_mbs": "chunkmbs_plan",
+}
+
+
+class Chunk(nn.Module):
+    """The whole transformers model, in which the parts of other chunks pass their input through.
+
+    So the model's own forward runs on every stage, and each weight keeps its name.
+    """
+
+    def __init__(self, model: Any, first: bool, last: bool) -> None:
+        super().__init__()
+        self.model, self.first, self.last = model, first, last
+
+    def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor, step_tokens: Tensor) -> Tensor:
+        """From tokens or hidden states, to hidden states or this micro-batch's share of the step's loss."""
+        given = {"input_ids" if self.first else "inputs_embeds": inputs, "use_cache": False}
+        if positions.numel():
+            given["position_ids"] = positions
+        if not self.last:
+            return self.model.base_model(**given).last_hidden_state  # type: ignore[no-any-return]
+        return self.model(**given, labels=labels, shift_labels=labels, num_items_in_batch=step_tokens).loss  # type: ignore[no-any-return]
+
+
+class _Elsewhere(nn.Module):
+    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden
+
+
+def build_chunk(task: Task, index: int, meshes: Meshes, source: Source) -> Chunk:
+    layout, model, path = task.layout, empty_model(task), task.job.model.layer_list
+    names, start = [name for name, _ in model.named_modules()], sum(layout.stage_layers[:index])
+    own = range(start, start + layout.stage_layers[index])
+    chunk = Chunk(model, index == 0, index == len(layout.stage_layers) - 1)
+    layers = model.get_submodule(path)
+    for place in range(len(layers)):
+        if place in own:
+            _split_and_shard(source.fill(model, f"{path}.{place}"), layout, meshes)
+        else:
+            layers[place] = _Elsewhere()
+    _build_ends(chunk, task, meshes, source)
+    if layout.tp * layout.cp > 1:
+        attend_across(model, [layers[place] for place in own], meshes.cp)
+    apply_features(model, _own_features(task.features, chunk, names))
+    for place in own if layout.compile else ():
+        layers[place].compile()
+    _shard(chunk, layout, meshes.fsdp, root=True)
+    return chunk
+
+
+def _split_and_shard(layer: nn.Module, layout: Layout, meshes: Meshes) -> None:
+    experts = getattr(getattr(layer, "mlp", None), "experts", None)
+    if experts is not None and layout.ep * layout.etp > 1:
+        split_experts(experts, layout, meshes.experts)
+    if layout.tp > 1:
+        tensor_parallel.split_layer(layer, layout, meshes.tp)
+    if experts is not None and layout.ep > 1:
+        _shard(experts, layout, meshes.expert_fsdp)
+    _shard(layer, layout, meshes.fsdp)
+
+
+def _build_ends(chunk: Chunk, task: Task, meshes: Meshes, source: Source) -> None:
+    """The embedding, the last norm, the head, and what every chunk needs, such as RoPE's frequencies."""
+    model, layout, tied = chunk.model, task.layout, task.job.model.tied_embeddings
+    base, embedding, head = model.base_model, model.get_input_embeddings(), model.get_output_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    for key, part in list(base.named_children()):
+        if isinstance(part, nn.ModuleList):
+            continue
+        needed = chunk.first if part is embedding else chunk.last or not any(True for _ in part.parameters())
+        if needed or (part is embedding and tied and chunk.last):
+            source.fill(model, names[part])
+        if not needed:
+            setattr(base, key, _Elsewhere())
+    if not chunk.last:
+        model.set_output_embeddings(_Elsewhere())
+    elif tied:
+        head.weight = embedding.weight
+    else:
+        source.fill(model, names[head])
+    if layout.tp > 1:
+        if chunk.first:
+            tensor_parallel.split_embedding(embedding, layout, meshes.tp)
+        if chunk.last:
+            tensor_parallel.split_head(model, layout, meshes.tp)
+        if chunk.first and chunk.last and tied:
+            head.weight = embedding.weight
+        tensor_parallel.replicate(base, meshes.tp, adds_up=layout.sequence_parallel)
+
+
+def _own_features(features: Features, chunk: Chunk, names: Sequence[str]) -> dict[str, Any]:
+    """The features of the modules that this chunk holds. The trainer weighs tokens itself."""
+    held = {name for name, module in chunk.model.named_modules() if not isinstance(module, _Elsewhere)}
+    block: dict[str, Any] = {}
+    for switch, key in _PLANS.items():
+        plan = getattr(features, key)
+        chosen = select(plan.apply_modules, names, key) if getattr(features, switch) else []
+        if own := [name for name in chosen if name in held]:
+            block |= {switch: True, key: plan.model_dump() | {"apply_modules": own}}
+    for switch in ("enable_chunk_loss", "enable_dynamic_chunk_loss"):
+        if chunk.last and getattr(features, switch):
+            block |= {switch: True, "chunkloss_plan": features.chunkloss_plan.model_dump()}
+    return block | {"loss_cfg": features.loss_cfg.model_dump(exclude={"loss_type"})}
+
+
+def _shard(module: nn.Module, layout: Layout, mesh: DeviceMesh, root: bool = False) -> None:
+    """Gradients are summed, since each micro-batch's loss is already its share of the step's."""
+    policy = MixedPrecisionPolicy(torch.bfloat16 if layout.precision == "bf16" else None, torch.float32)
+    reshards = layout.zero == 3 and layout.pp == 1 and not root
+    unit: FSDPModule = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
+    unit.set_gradient_divide_factor(1)
+    unit.set_force_sum_reduction_for_comms(True)

@@ -1,0 +1,85 @@
+"""Each step's sequences, and the micro-batches that a rank makes of them."""
+
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int64]
+IGNORED = -100
+
+
+class Samples(Protocol):
+    """Sequences that depend only on the seed and the step, so any layout and any resume sees the same."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the sequences would."""
+
+    def batch(self, seed: int, step: int, count: int) -> list[Tokens]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Synthetic:
+    """Tokens whose frequencies fall with their number, as words' do, so there is something to learn."""
+
+    vocab: int
+    lengths: tuple[tuple[int, float], ...]  # each with its weight
+
+    @property
+    def fingerprint(self) -> str:
+        return f"synthetic {zlib.crc32(repr(self.lengths).encode()):08x}"
+
+    def batch(self, seed: int, step: int, count: int) -> list[Tokens]:
+        random, (lengths, weights) = np.random.default_rng((seed, step)), np.transpose(self.lengths)
+        drawn = random.choice(lengths.astype(int), count, p=weights / weights.sum())
+        return [((self.vocab + 1) ** random.random(length)).astype(np.int64) - 1 for length in drawn]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Documents:
+    """Sequences from a file, in a new order each time round."""
+
+    tokens: NDArray[np.int32]
+    ends: NDArray[np.int64]
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{len(self.ends)} sequences {zlib.crc32(self.tokens.data, zlib.crc32(self.ends.data)):08x}"
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.ends, prepend=0)
+
+    def batch(self, seed: int, step: int, count: int) -> list[Tokens]:
+        places = (divmod(index, len(self.ends)) for index in range(step * count, (step + 1) * count))
+        chosen = (_order(seed, epoch, len(self.ends))[place] for epoch, place in places)
+        return [self.tokens[self.ends[at - 1] if at else 0 : self.ends[at]].astype(np.int64) for at in chosen]
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+    return np.random.default_rng((seed, epoch)).permutation(count)
+
+
+def micro_batches(
+    batch: list[Tokens], size: int, dp: int, dp_rank: int, multiple: int, variable: bool
+) -> list[tuple[Tokens, Tokens]]:
+    """One replica's tokens and next-token labels, padded on the right to a `multiple`.
+
+    With `variable` lengths, sequences of like length share a micro-batch, and the replicas take those
+    in turn so that none waits long for another. Otherwise all are padded to the step's longest.
+    """
+    ordered = sorted(batch, key=len, reverse=True) if variable else batch
+    groups = [ordered[start : start + size] for start in range(0, len(ordered), size)]
+    made, longest = [], max(map(len, batch))
+    for group in groups[dp_rank::dp]:
+        length = -(-(len(group[0]) if variable else longest) // multiple) * multiple
+        tokens, labels = np.zeros((size, length), np.int64), np.full((size, length), IGNORED)
+        for row, sequence in enumerate(group):
+            tokens[row, : len(sequence)], labels[row, : len(sequence) - 1] = sequence, sequence[1:]
+        made.append((tokens, labels))
+    return made

@@ -1,0 +1,48 @@
+"""A layout's ranks as device meshes, in the order that the planner places them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shardwise.training.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Meshes:
+    device: torch.device
+    pp: DeviceMesh
+    dp: DeviceMesh
+    cp: DeviceMesh
+    tp: DeviceMesh
+    fsdp: DeviceMesh  # the dp and cp ranks: those that shard, after those that replicate if there are any
+    experts: DeviceMesh  # ep, then etp
+    expert_fsdp: DeviceMesh
+
+
+def build_meshes(layout: Layout, device: torch.device) -> Meshes:
+    def grid(**sizes: int) -> DeviceMesh:
+        sizes = {"pp": layout.pp, **sizes}
+        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def fsdp(mesh: DeviceMesh) -> DeviceMesh:
+        return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+
+    copies = layout.dp * layout.cp // layout.shard_size
+    data = grid(dp=layout.dp, cp=layout.cp, tp=layout.tp)
+    dense = sparse = grid(replicate=copies, shard=layout.shard_size, tp=layout.tp)
+    experts = dense["tp"]
+    if layout.ep > 1:
+        copies = copies if layout.zero else layout.expert_dp
+        sparse = grid(replicate=copies, shard=layout.expert_dp // copies, ep=layout.ep, tp=layout.etp)
+        experts = sparse["ep", "tp"] if layout.etp > 1 else sparse["ep"]
+    return Meshes(
+        device=device,
+        pp=data["pp"],
+        dp=data["dp"],
+        cp=data["cp"],
+        tp=dense["tp"],
+        fsdp=fsdp(dense),
+        experts=experts,
+        expert_fsdp=fsdp(sparse),
+    )

@@ -1,0 +1,59 @@
+"""Where a model and its first weights come from. They are the same on every layout."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from shardwise.errors import InputError
+from shardwise.runtime.trainer.task import Task
+
+_NOT_FOR_TRAINING = ("auto_map", "quantization_config", "output_router_logits")
+_BUILT_AS = {"kimi_k2": "deepseek_v3"}
+
+
+def empty_model(task: Task) -> Any:
+    """On the meta device. No code from the model's repository runs."""
+    values = {key: value for key, value in task.config.items() if key not in _NOT_FOR_TRAINING}
+    kind = values.pop("model_type")
+    config = AutoConfig.for_model(_BUILT_AS.get(kind, kind), **values)
+    attention = "eager" if task.layout.attention == "unfused" else None
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)  # type: ignore[no-untyped-call]
+    return model.train()
+
+
+class Source:
+    """Fills one part of a model at a time, so that no device ever holds the whole."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._seed, self._device = task.seed, device
+        self._pretrained = None if task.weights is None else _pretrained(task.weights)
+
+    def fill(self, model: Any, name: str) -> nn.Module:
+        part: nn.Module = model.get_submodule(name).to_empty(device=self._device)
+        with torch.no_grad():
+            if self._pretrained is None:
+                torch.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+                return part.apply(model._init_weights)
+            stored = self._pretrained.get_submodule(name)
+            for key, tensor in (*part.named_parameters(), *part.named_buffers()):
+                owner, _, own = key.rpartition(".")
+                tensor.copy_(getattr(stored.get_submodule(owner), own))
+        return part
+
+
+def _pretrained(name: str) -> nn.Module:
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto", trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"--weights {name}: {str(error).splitlines()[0]}") from None
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(
+            f"--weights {name} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        )
+    return model  # type: ignore[no-any-return]
