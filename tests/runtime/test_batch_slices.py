@@ -87,13 +87,28 @@ def test_an_argument_is_listed_however_it_is_passed():
     assert_same(model[0](attention_mask=mask, hidden=hidden), hidden * mask)
 
 
-def test_an_unlisted_argument_with_the_batchs_rows_is_named():
+def test_the_arguments_of_transformers_layers_need_no_listing():
+    batch = tiny_batch() | {"position_ids": torch.arange(11) * torch.tensor([[1], [2], [3]])}
+    batches = [batch, batch | {"shift_labels": batch["labels"]}, tiny_batch(padded=False)]
     model = tiny_model()
     apply_features(model, slices(chunk_kwarg_names=[]))
-    batches = [tiny_batch(padded=False)]
     assert_same(train(model, batches), train(tiny_model(), batches))
-    with pytest.raises(InputError, match=r"model\.layers\.0 .* add attention_mask to chunk_kwarg_names"):
-        model(**tiny_batch())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_unlisted_argument_with_the_batchs_rows_is_named(size):
+    model = holder(lambda weight, hidden, gate: hidden * gate)
+    apply_features(model, slices("part", chunk_mbs=size))
+    with pytest.raises(InputError, match=r"part got gate .* add gate to chunk_kwarg_names"):
+        model.part(states(), gate=states(seed=1))
+
+
+def test_an_unlisted_argument_as_long_as_the_batch_by_chance_is_passed_whole():
+    model = holder(lambda weight, hidden, table: hidden * table)
+    apply_features(model, slices("part"))
+    hidden, table = states(6, 6, 8), states(6, 8)
+    with pytest.warns(UserWarning, match="got table with a dimension as long as the batch"):
+        assert_same(model.part(hidden, table=table), hidden * table)
 
 
 def test_positions_of_each_row_are_sliced():

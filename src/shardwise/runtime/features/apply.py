@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise.errors import InputError
 from shardwise.formats.features import Features, read_features
 from shardwise.formats.module_patterns import select
+from shardwise.runtime.features.adapters import full_pattern
 from shardwise.runtime.features.batch_slices import BatchSlices, parameter_names
 from shardwise.runtime.features.loss import Loss, install_loss
 from shardwise.runtime.features.offload import Offload
@@ -112,7 +113,7 @@ def _choose(model: nn.Module, patterns: Iterable[str] | None, plan: str) -> list
     modules = {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
     chosen: dict[nn.Module, None] = {}
     for pattern in patterns or ():
-        names = select([pattern], list(modules), f"{plan}.apply_modules")
+        names = select([full_pattern(model, pattern)], list(modules), f"{plan}.apply_modules")
         runnable = [modules[name] for name in names if _has_forward(modules[name])]
         if not runnable:
             raise InputError(

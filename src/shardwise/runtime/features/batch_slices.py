@@ -1,7 +1,9 @@
 """Running a module on a few rows of the batch at a time."""
 
 import inspect
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from shardwise.runtime.features.recorded import Recording
 from shardwise.runtime.features.wrapping import Args, Call, Kwargs, WrappedForward, call_without_writes
 
 _MOST_POSITION_AXES = 4  # text, time, height and width
+_TRANSFORMERS_ROWS = ("attention_mask", "position_ids", "position_embeddings", "shift_labels")
 
 
 @dataclass(frozen=True)
@@ -28,20 +31,39 @@ class BatchSlices:
         place = f"chunkmbs_plan: {target.name}"
         given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         listed = self._listed(given)
-        batch = _Batch(place, self._first_tensor([given[key] for key in listed], place), self.plan)
+        first = self._first_tensor([given[key] for key in listed], place)
+        batch = _Batch(place, first, self.plan)
         if len(batch.rows) <= 1:
             return inner(args, kwargs)
-        for key, value in given.items():
-            if key not in listed:
-                batch.refuse_rows_in(self._name(key), value, self._mend(key))
+        # Vision blocks get all images' tokens in two dimensions, where a row is not a sample.
+        if first.ndim == 3 and _is_from_transformers(target.module):
+            listed += [key for key in given if key not in listed and self._name(key) in _TRANSFORMERS_ROWS]
+        doubts = [
+            f"{place} got {self._name(key)} with a dimension as long as the batch, and did not slice it; "
+            f"if it has the batch's rows, {self._mend(key)}."
+            for key, value in given.items()
+            if key not in listed and batch.has_rows(self._name(key), value)
+        ]
         pieces = {key: batch.split(self._name(key), given[key]) for key in listed}
+        with _doubting(doubts):
+            return self._run(place, inner, batch, given, pieces)
+
+    def _run(
+        self,
+        place: str,
+        inner: Call,
+        batch: "_Batch",
+        given: dict[int | str, Any],
+        pieces: dict[int | str, list[Any]],
+    ) -> Any:
         problem = f"{place} stores tensors in an argument, so it cannot be run in slices; leave it out."
         recording, outputs, records = Recording(), [], []
         for index in range(len(batch.rows)):
-            values = list((given | {key: piece[index] for key, piece in pieces.items()}).values())
-            named = dict(zip(kwargs, values[len(args) :], strict=True))
+            values = given | {key: piece[index] for key, piece in pieces.items()}
+            args = tuple(value for key, value in values.items() if isinstance(key, int))
+            named = {key: value for key, value in values.items() if isinstance(key, str)}
             with recording.apart() as recorded:
-                outputs.append(call_without_writes(inner, tuple(values[: len(args)]), named, problem))
+                outputs.append(call_without_writes(inner, args, named, problem))
             records.append(recorded)
         recording.extend(batch.join(records))
         return batch.join(outputs)
@@ -80,6 +102,23 @@ def parameter_names(forward: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _is_from_transformers(module: torch.nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+
+
+@contextmanager
+def _doubting(doubts: list[str]) -> Iterator[None]:
+    """An unlisted argument may be as long as the batch by chance, so it is blamed only if the slices fail."""
+    try:
+        yield
+    except (InputError, RuntimeError, ValueError, IndexError, AssertionError) as error:
+        if doubts and not isinstance(error, torch.OutOfMemoryError):
+            raise InputError(doubts[0]) from error
+        raise
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=1)
+
+
 class _Batch:
     """Where one call's batch lies in each tensor, judged from the first listed one."""
 
@@ -95,12 +134,8 @@ class _Batch:
             columns.append([leaf] * len(self.rows) if dim is None else leaf.split(self.rows, dim))
         return [_with_leaves(value, [column[index] for column in columns]) for index in range(len(self.rows))]
 
-    def refuse_rows_in(self, name: str, value: Any, mend: str) -> None:
-        if any(self._batch_dim(name, leaf) is not None for leaf in leaves(value)):
-            raise InputError(
-                f"{self._place} got {name} for all {self._size} rows of the batch, "
-                f"and would not slice it; {mend}."
-            )
+    def has_rows(self, name: str, value: Any) -> bool:
+        return any(self._batch_dim(name, leaf) is not None for leaf in leaves(value))
 
     def join(self, values: Sequence[Any]) -> Any:
         found = [list(leaves(value)) for value in values]

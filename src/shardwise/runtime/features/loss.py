@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardwise.errors import InputError
 from shardwise.formats.features import Features
 from shardwise.runtime.features import loss_outputs as outputs
+from shardwise.runtime.features.adapters import base_model
 from shardwise.runtime.features.loss_head import DeferredHead, find_head, override
 from shardwise.runtime.features.loss_scoring import Scoring
 from shardwise.runtime.features.loss_weights import LABEL_NAMES, StepTokens, count_step
@@ -36,7 +37,8 @@ def install_loss(model: nn.Module, features: Features, undo: ExitStack) -> "Loss
     undo.callback(setattr, loss, "_removed", True)
     if config.loss_type in ("per_sample_loss", "per_token_loss"):
         # transformers' Trainer passes a count of tokens if this is true, and else averages micro-batches.
-        override(model, "accepts_loss_kwargs", config.loss_type == "per_token_loss", undo)
+        for asked in {model, base_model(model)}:
+            override(asked, "accepts_loss_kwargs", config.loss_type == "per_token_loss", undo)
     if balancer:
         balancer.install(model, undo)
     return loss

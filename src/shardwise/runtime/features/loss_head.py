@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardwise.errors import InputError
 from shardwise.formats.features import Features
 from shardwise.formats.module_patterns import matches, select
+from shardwise.runtime.features.adapters import full_pattern, trained_copy
 from shardwise.runtime.features.chunked_loss import (
     autocast_dtype,
     chunked_cross_entropy,
@@ -38,11 +39,12 @@ def override(module: nn.Module, name: str, value: object, undo: ExitStack) -> No
 
 def find_head(model: nn.Module, features: Features) -> str:
     """The name of the one linear layer that the plan chooses."""
-    pattern = features.chunkloss_plan.apply_module
+    pattern = full_pattern(model, features.chunkloss_plan.apply_module)
     modules = {name: module for name, module in model.named_modules() if name}
     name, *others = select([pattern], list(modules), _SETTING)
     if others:
         raise InputError(f"{_SETTING}: {pattern} matches both {name} and {others[0]}; name only the head.")
+    name = trained_copy(name, modules[name])
     _check_linear(name, modules[name])
     wrappers = (
         ("recompute_plan", features.recompute, features.recompute_plan.apply_modules),
@@ -51,16 +53,17 @@ def find_head(model: nn.Module, features: Features) -> str:
     holders = [each for each in modules if name.startswith(f"{each}.")]
     for plan, on, patterns in wrappers:
         for holder in holders:
-            if on and any(matches(each, holder) for each in patterns or ()):
+            if on and any(matches(full_pattern(model, each), holder) for each in patterns or ()):
                 raise InputError(f"{plan} matches {holder}, which holds the chunked {name}; list its layers.")
     return name
 
 
 def _check_linear(name: str, head: nn.Module) -> None:
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        raise InputError(
-            f"{_SETTING}: {name} is a {type(head).__name__}, but should be a plain Linear with no adapter."
-        )
+        kind = type(head).__name__
+        if kind == "Linear":  # as PEFT names its adapted layers too
+            kind = f"{type(head).__module__}.{kind}"
+        raise InputError(f"{_SETTING}: {name} is a {kind}, but should be a plain Linear with no adapter.")
     # Our wrappers leave the result as it is, and so does the one that places a model on several devices.
     placed = hasattr(head, "_hf_hook") and not head.weight.is_meta
     if "forward" in vars(head) and not isinstance(head.forward, WrappedForward) and not placed:
