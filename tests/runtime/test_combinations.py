@@ -18,7 +18,7 @@ from tests.runtime.blocks import (
     train,
     wrappers,
 )
-from tests.runtime.tiny import MODELS, tiny_batch, tiny_model
+from tests.runtime.tiny import LAYERS, MODELS, tiny_batch, tiny_model
 
 BATCHES = [tiny_batch(0), tiny_batch(1, rows=4, length=9, padded=False), tiny_batch(2)]
 COEFFICIENT = 0.5
@@ -44,16 +44,16 @@ def cases():
 
 
 @cache
-def plain_steps(kind, balanced):
+def plain_steps(kind, balanced, layers=LAYERS):
     changes = {"output_router_logits": True, "router_aux_loss_coef": COEFFICIENT} if balanced else {}
-    return train(tiny_model(kind, **changes), BATCHES)
+    return train(tiny_model(kind, num_hidden_layers=layers, **changes), BATCHES)
 
 
 @pytest.mark.parametrize(("kind", "block"), list(cases()))
 def test_three_steps_match_the_plain_model(kind, block):
-    model = tiny_model(kind)
+    model = tiny_model(kind, num_hidden_layers=2)
     apply_features(model, block)
-    assert_same(train(model, BATCHES), plain_steps(kind, "loss_cfg" in block))
+    assert_same(train(model, BATCHES), plain_steps(kind, "loss_cfg" in block, 2))
 
 
 @pytest.mark.parametrize("kind", MODELS)
