@@ -28,6 +28,7 @@ Models = Annotated[Path | None, typer.Option(metavar="DIR", help="Configs that t
 Output = Annotated[Path | None, typer.Option(metavar="OUT.csv", help="The table with predictions added.")]
 
 _FILE_ONLY = ("pools",)
+_METAVARS = {"lengths": "LENGTHS"}
 _SHORT_FLAGS = {"price_per_device_hour": ("--price",)}
 
 
@@ -59,6 +60,7 @@ def _parameters(schema: type, repeatable: Sequence[str]) -> Iterator[inspect.Par
             choices = _choices(plain[name])
             text = f"{', '.join(choices)}. {text}" if choices else text
             metavar = "NAME" if choices or plain[name] is str or name == "device" else "N"
+            metavar = _METAVARS.get(name, metavar)
             option = typer.Option(None, spelt, *_SHORT_FLAGS.get(name, ()), metavar=metavar, help=text)
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None)
 

@@ -8,6 +8,7 @@ import yaml
 from shardwise.errors import InputError
 from shardwise.files import check_version, read_yaml
 from shardwise.formats.features import Features, LossType, read_features
+from shardwise.formats.lengths import with_lengths
 from shardwise.formats.origin import Flags, beside, keyed, model_entry, read_origin
 from shardwise.formats.origin import Origin as Origin
 from shardwise.hardware.catalogue import device_from_datasheet, load_device, to_datasheet
@@ -15,6 +16,7 @@ from shardwise.hardware.device import Device
 from shardwise.training.estimate import JOB_SETTINGS, Estimate
 from shardwise.training.features import FEATURES
 from shardwise.training.job import Job
+from shardwise.training.lengths import lengths_text
 from shardwise.training.settings import Settings
 from shardwise.validation import validate
 
@@ -48,6 +50,8 @@ def plan_text(job: Job, result: Estimate, origin: Origin, vocab_size: int | None
         "format_version": FORMAT_VERSION,
         "device": to_datasheet(job.cluster.device),
         **{name: getattr(result, name) for name in JOB_SETTINGS},
+        "lengths": lengths_text(job.lengths) or None,
+        "variable_seq_lengths": job.variable_seq_lengths or None,
         "vocab_size": vocab_size,
         **{name: value for name, value in layout.items() if not derived.get(name)},
     }
@@ -70,7 +74,9 @@ def read_plan(path: Path) -> PlanFile:
         content.pop(key, None)
     block = content.pop("features", None)
     features = None if block is None else read_features({"features": block}, f"{path}: ")[0]
-    settings = validate(Settings, content, lambda key: f"{path}: {key}")
+    if not isinstance(content.get("lengths") or "", str):  # YAML reads 512:30 as one number, in base 60
+        raise InputError(f'{path}: lengths must be text in quotes, such as "512:70,2k:30".')
+    settings = with_lengths(validate(Settings, content, lambda key: f"{path}: {key}"), path.parent)
     if isinstance(device, dict):
         device = device_from_datasheet(device, path)
     elif device is not None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from shardwise.errors import InputError
 from shardwise.formats.feature_settings import SWITCHED_OFF, feature_settings
 from shardwise.formats.features import LossType, read_features
+from shardwise.formats.lengths import with_lengths
 from shardwise.formats.megatron import Script, read_script, script_from_flags
 from shardwise.formats.plan_file import Origin, read_plan
 from shardwise.hardware.catalogue import load_device
@@ -83,7 +84,7 @@ class Inputs:
         kept = {
             name: value for name, value in stored.items() if changed.isdisjoint(_CHOSEN_FOR.get(name, ()))
         }
-        return cast(Settings, {**kept, **given})
+        return with_lengths(cast(Settings, {**kept, **given}))
 
 
 def gather(model: str | Path | None, from_file: str | Path | None, given: Mapping[str, object]) -> Inputs:

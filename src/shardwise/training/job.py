@@ -9,6 +9,7 @@ from shardwise.models import counts
 from shardwise.models.architecture import Layer, Model
 from shardwise.training.frameworks import Framework
 from shardwise.training.layout import AttentionKernel, Dispatcher, Layout, Precision
+from shardwise.training.lengths import Bins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,8 @@ class Job:
     seq_len: int
     global_batch: int
     year: int = NEWEST_YEAR
+    lengths: Bins = ()  # none above seq_len; empty if every sequence has seq_len
+    variable_seq_lengths: bool = False
 
     @cached_property
     def layer_kinds(self) -> tuple[Layer, ...]:

@@ -12,6 +12,7 @@ from shardwise.training.features import pinned_features
 from shardwise.training.frameworks import FRAMEWORKS
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
+from shardwise.training.lengths import MAX_SEQ_LEN, parse_lengths
 from shardwise.training.settings import MAX_CHUNKS, Settings
 from shardwise.training.stages import default_split
 
@@ -22,16 +23,21 @@ def require(settings: Mapping[str, Any], *names: str) -> None:
 
 
 def resolve_job(model: Model, device: Device, settings: Settings) -> Job:
-    require(settings, "devices", "seq_len", "global_batch")
+    """`lengths` must be spelt out here; `formats.lengths.with_lengths` reads a file of them."""
+    require(settings, "devices", "lengths" if "lengths" in settings else "seq_len", "global_batch")
+    longest = settings.get("seq_len", MAX_SEQ_LEN)
+    lengths = parse_lengths(settings["lengths"], longest) if "lengths" in settings else ()
     return Job(
         model=replace(model, vocab=settings.get("vocab_size", model.vocab)),
         cluster=cluster_of(
             device, settings["devices"], settings.get("devices_per_node"), settings.get("inter_node_gbit_s")
         ),
         framework=FRAMEWORKS[settings.get("framework", "megatron")],
-        seq_len=settings["seq_len"],
+        seq_len=settings.get("seq_len") or lengths[-1][0],
         global_batch=settings["global_batch"],
         year=settings.get("year", NEWEST_YEAR),
+        lengths=lengths,
+        variable_seq_lengths=settings.get("variable_seq_lengths", False),
     )
 
 

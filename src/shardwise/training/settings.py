@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from shardwise.hardware.device import MAX_DEVICES
@@ -18,9 +18,10 @@ from shardwise.training.layout import (
     Recompute,
     Schedule,
 )
+from shardwise.training.lengths import MAX_SEQ_LEN as MAX_SEQ_LEN
+from shardwise.training.lengths import as_text
 from shardwise.validation import Amount, Counts, Items, PathText, Size, Word
 
-MAX_SEQ_LEN = 2**24
 MAX_BATCH = 2**24
 MAX_STAGES = 256
 MAX_CHUNKS = 1024  # pp * vpp
@@ -42,7 +43,17 @@ class JobSettings(TypedDict, total=False):
     inter_node_gbit_s: Annotated[
         float, Field(ge=1e-3, le=1e5, description="Network rate of one device; the datasheet's if unset.")
     ]
-    seq_len: Annotated[Size, Field(le=MAX_SEQ_LEN, description="Tokens in a sequence.")]
+    seq_len: Annotated[
+        Size, Field(le=MAX_SEQ_LEN, description="Tokens in a sequence; with lengths, the most.")
+    ]
+    lengths: Annotated[
+        str,
+        BeforeValidator(as_text),
+        Field(description="Uneven sequences: 512:70,2k:25,8k:5, 100,200,900, lognormal:600,1.2 or a file."),
+    ]
+    variable_seq_lengths: Annotated[
+        bool, Field(description="Pad each micro-batch only to its own longest sequence.")
+    ]
     global_batch: Annotated[_Batch, Field(description="Sequences in a step.")]
     vocab_size: Annotated[Size, Field(le=MAX_WIDTH, description="Replaces the model's vocabulary size.")]
     attention: Annotated[AttentionKernel, Word, Field(description="The attention kernel; flash if unset.")]
