@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 MEGATRON := megatron-core==0.19.2
 MEASURED ?= ../shared/measured
 
-.PHONY: demo test lint bench constants
+.PHONY: demo test lint bench bench-runtime gpu-check constants
 
 demo: $(VENV)/.base
 	$(BIN)/shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 --seq-len 8192 --global-batch 1024
@@ -23,6 +23,16 @@ bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks.planner
 	$(BIN)/python -m benchmarks.simulator
 	$(BIN)/python -m benchmarks.serving_plan
+
+bench-runtime: $(VENV)/.test
+	$(BIN)/python -m benchmarks.chunked_loss
+	$(BIN)/python -m benchmarks.memory_features
+	$(BIN)/python -m benchmarks.memory_oracle
+	$(BIN)/python -m benchmarks.variable_lengths
+
+# It installs nothing, so that it needs no network: it uses the tests' environment if there is one.
+gpu-check:
+	PYTHONPATH=$(abspath src) $(if $(wildcard $(VENV)/.test),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
 constants: $(VENV)/.base
 	$(BIN)/shardwise calibrate $(MEASURED) --from-priors --output src/shardwise/costs/shipped.json --held-out out/held-out

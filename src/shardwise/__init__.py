@@ -1,9 +1,9 @@
 """Shardwise finds the fastest way to train or serve a large model on a given cluster.
 
-The public names are `InputError`, and those that `shardwise.train`, `shardwise.serve`,
-`shardwise.calibrating` and `shardwise.catalogues` export.
+The public names are `InputError`, `RunError`, and those that these modules export: `train`, `serve`,
+`calibrating`, `catalogues`, `runtime`, `patching` and `megatron`.
 """
 
-from shardwise.errors import InputError
+from shardwise.errors import InputError, RunError
 
-__all__ = ["InputError"]
+__all__ = ["InputError", "RunError"]

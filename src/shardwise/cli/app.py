@@ -1,4 +1,4 @@
-"""The command's tree, and its exit statuses: 0 done, 1 no answer, 2 bad input."""
+"""The command's tree, and its exit statuses: 0 done, 1 no answer or a failed run, 2 bad input."""
 
 import gc
 import sys
@@ -13,7 +13,7 @@ from shardwise.cli import serve, train
 from shardwise.cli.calibrate import calibrate
 from shardwise.cli.options import Json, spell_switches
 from shardwise.cli.output import emit
-from shardwise.errors import InputError
+from shardwise.errors import InputError, RunError
 from shardwise.report.tables import devices_report, models_report
 from shardwise.serving.settings import ServeSettings
 from shardwise.training.settings import Settings
@@ -71,3 +71,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except RunError as error:
+        print(f"Error: {error}" + f" Its output is in {error.log}." * bool(error.log), file=sys.stderr)
+        sys.exit(1)

@@ -1,5 +1,7 @@
 """`shardwise train`."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,11 +10,13 @@ import typer
 from shardwise import train
 from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs, with_settings
 from shardwise.cli.output import emit
+from shardwise.report.run import run_report, step_line
 from shardwise.report.tables import training_comparison_report
 from shardwise.report.training import estimate_report, plan_report
+from shardwise.training.run import RunSettings
 from shardwise.training.settings import PlanSettings, Settings
 
-app = typer.Typer(help="Plan a training job.", no_args_is_help=True)
+app = typer.Typer(help="Plan a training job, and run it.", no_args_is_help=True)
 
 From = Annotated[
     Path | None,
@@ -73,6 +77,31 @@ def plan(
     )
     emit(lambda: plan_report(result), result.to_dict if json else None, html)
     raise typer.Exit(0 if result.plans else 1)
+
+
+@app.command()
+@with_settings(RunSettings)
+def run(
+    plan: Annotated[Path, typer.Argument(metavar="PLAN.yaml", help="As `--save` writes it.")],
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+    **settings: Any,
+) -> None:
+    """Train with an fsdp or torchtitan plan, here or under torchrun.
+
+    \b
+    shardwise train run out/plan.yaml --steps 100 --data train.jsonl \\
+        --weights HuggingFaceTB/SmolLM2-135M --checkpoint-dir checkpoints/
+    """
+    speaks = os.environ.get("RANK", "0") == "0"
+
+    def progress(step: train.Step) -> None:
+        print(step_line(step), file=sys.stderr if json else sys.stdout, flush=True)
+
+    result = train.run(plan, calibration=calibration, progress=progress if speaks else None, **settings)
+    if speaks:
+        emit(lambda: run_report(result), result.to_dict if json else None, html)
 
 
 @app.command()

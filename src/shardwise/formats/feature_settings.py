@@ -9,16 +9,24 @@ from shardwise.training.settings import Settings
 
 SWITCHED_OFF: Settings = {"recompute": "none", "chunk_loss": False, "activation_offload": False}
 
+# Where multimodal models keep their language model's layers.
+_LAYER_LISTS = ("model.language_model.layers", "language_model.model.layers", "thinker.model.layers")
+
 
 def feature_settings(features: Features, model: Model) -> tuple[Settings, list[str]]:
     """The settings for what is switched on, and notes on the modules that are not priced."""
-    names = [f"{model.layer_list}.{index}" for index in range(len(model.layers))]
+    layers, parents = range(len(model.layers)), (model.layer_list, *_LAYER_LISTS)
     settings: dict[str, Any] = {}
     notes = []
 
     def layers_named(plan: str) -> int:
         patterns = getattr(features, plan).apply_modules
-        found = {pattern: {name for name in names if matches(pattern, name)} for pattern in patterns}
+        found = {
+            pattern: {
+                index for index in layers if any(matches(pattern, f"{each}.{index}") for each in parents)
+            }
+            for pattern in patterns
+        }
         if others := [pattern for pattern in patterns if not found[pattern]]:
             whole = f"{model.layer_list}.{{*}}"
             notes.append(f"{plan}: only whole layers ({whole}) are priced, so not {' or '.join(others)}.")
@@ -26,7 +34,7 @@ def feature_settings(features: Features, model: Model) -> tuple[Settings, list[s
 
     if features.recompute and (count := layers_named("recompute_plan")):
         settings["recompute"] = "selective" if features.recompute_plan.selective else "full"
-        if count < len(names):
+        if count < len(layers):
             settings["recompute_layers"] = count
     if features.enable_chunk_loss:
         settings |= {"chunk_loss": True, "chunk_size": features.chunkloss_plan.chunk_size}

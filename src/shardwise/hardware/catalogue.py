@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from shardwise.errors import InputError, nearest
 from shardwise.files import read_yaml
 from shardwise.hardware.device import MAX_DEVICES, Device
-from shardwise.hardware.local import LOCAL, local_device
+from shardwise.hardware.local import LOCAL, cpu_device, local_device
 from shardwise.validation import Size, Word, validate
 
 _Figure = Annotated[float, Field(ge=1e-3, le=1e6)]  # the bound catches bytes where gigabytes belong
@@ -59,6 +59,20 @@ def load_device(spec: str) -> Device:
     if spec.strip().lower() not in _by_name() and (path.suffix.lower() in (".yaml", ".yml") or "/" in spec):
         return device_from_datasheet(read_yaml(path), path)
     return _builtin(spec)
+
+
+def device_at_hand(planned: Device, kind: str) -> Device:
+    """What a plan for one device really runs on, where PyTorch found a device of this `kind`.
+
+    A datasheet of the user's own is trusted on an accelerator, as is any device that cannot be told here.
+    """
+    if kind == "cpu":
+        return cpu_device() if planned.is_accelerator else planned
+    local = local_device(builtin_devices())
+    vouched = planned.is_accelerator and (
+        planned.name not in _by_name() or local.name in (planned.name, LOCAL)
+    )
+    return planned if vouched else local
 
 
 def device_from_datasheet(sheet: Mapping[str, Any], path: Path) -> Device:

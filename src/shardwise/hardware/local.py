@@ -21,7 +21,7 @@ def local_device(known: Iterable[Device]) -> Device:
     """An NVIDIA GPU as the built-in device that it is; on a CPU, a device is one rank."""
     gpus = _nvidia_gpus()
     if not gpus:
-        return _cpu()
+        return cpu_device()
     words, gib = set(gpus[0][0].lower().replace("-", " ").split()), gpus[0][1] / 2**10
     named = [
         each
@@ -46,7 +46,7 @@ def cpu_ranks() -> int:
     return max(1, cores // _threads())
 
 
-def _cpu() -> Device:
+def cpu_device() -> Device:
     info = Path("/proc/cpuinfo")
     flags = {"", *(info.read_text().split() if info.exists() else ())}
     tflops = (

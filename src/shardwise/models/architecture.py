@@ -111,6 +111,7 @@ class Model:
     hidden_dropout: float = 0.0
     numerics: Numerics = Numerics()
     layer_list: str = field(default="model.layers", compare=False)  # the layers' parent in transformers
+    fused_projections: bool = field(default=False, compare=False)  # there, q, k and v are one matrix
     fused_loss: bool = field(default=False, compare=False)  # its own code has a fused cross-entropy
     checkpoint: Checkpoint = field(default=Checkpoint(), compare=False)
 

@@ -45,6 +45,7 @@ class Family:
     activation: str | None = None  # where the family's code ignores `hidden_act`
     mlp_ratio: int | None = None  # gives the MLP's width where the config does not
     layer_list: str = "model.layers"
+    fused_projections: bool = False
     quirks: tuple[str, ...] = ()
 
 
@@ -307,6 +308,7 @@ FAMILIES: Mapping[str, Family] = {
             "rms_norm_eps": 1e-5,
         },
         spellings={"hidden_dropout": ("resid_pdrop",)},
+        fused_projections=True,
         qkv_bias=False,
         out_bias=False,
         windows="all",

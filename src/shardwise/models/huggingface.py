@@ -87,6 +87,7 @@ def _model(keys: Keys, family: Family) -> Model:
         hidden_dropout=keys.amount("hidden_dropout", most=1),
         numerics=read_numerics(keys, family, layers),
         layer_list="model.language_model.layers" if keys.prefix else family.layer_list,
+        fused_projections=family.fused_projections,
     )
 
 

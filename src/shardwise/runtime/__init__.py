@@ -11,5 +11,6 @@ except ModuleNotFoundError as error:
     ) from None
 
 from shardwise.runtime.features.apply import AppliedFeatures, apply_features
+from shardwise.runtime.pipeline.variable_length import VariableLengthPipeline
 
-__all__ = ["AppliedFeatures", "apply_features"]
+__all__ = ["AppliedFeatures", "VariableLengthPipeline", "apply_features"]

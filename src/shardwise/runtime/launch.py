@@ -35,7 +35,7 @@ def check_ranks(ranks: int) -> None:
     most = max(_CPU_RANKS, os.cpu_count() or 1) if kind == "cpu" else torch.accelerator.device_count()
     if ranks > most:
         raise InputError(
-            f"The plan is for {ranks:,} devices, but this machine can run {most} {kind} rank{'s' * (most > 1)}; "
+            f"The plan is for {ranks:,} devices, but this machine can run {most} on {kind}; "
             "plan for fewer, or start it with torchrun on each machine."
         )
 
@@ -53,10 +53,27 @@ def launch(
     `function` is `module:name`, so that this process need not import it. A collective may wait `timeout_s`,
     and on ranks started here a payload may take `limit_s`. A failure raises `RunError`, and ends every rank.
     """
-    check_ranks(ranks)
     if under_torchrun():
         return _in_this_process(pkgutil.resolve_name(function), payloads, progress, timeout_s)
     return _in_new_processes((function, payloads, timeout_s), ranks, progress, limit_s)
+
+
+def launch_each(
+    function: str, payloads: Sequence[Any], ranks: int, limit_s: float | None = None
+) -> Iterator[Any]:
+    """As `launch`, but a failure is the result of its own payload, and new ranks take up the rest."""
+    done = 0
+    while done < len(payloads):
+        try:
+            for result in launch(
+                function, payloads[done:], ranks, timeout_s=limit_s or TIMEOUT_S, limit_s=limit_s
+            ):
+                done += 1
+                yield result
+        except RunError as error:
+            if done < len(payloads):
+                done += 1
+                yield error
 
 
 def _in_this_process(

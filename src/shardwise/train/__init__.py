@@ -2,7 +2,9 @@
 
 from shardwise.calibration.rows import Comparison
 from shardwise.train.commands import compare, estimate, plan
+from shardwise.train.running import run
 from shardwise.training.estimate import Estimate
 from shardwise.training.plan import Plan
+from shardwise.training.run import Run, Step
 
-__all__ = ["Comparison", "Estimate", "Plan", "compare", "estimate", "plan"]
+__all__ = ["Comparison", "Estimate", "Plan", "Run", "Step", "compare", "estimate", "plan", "run"]

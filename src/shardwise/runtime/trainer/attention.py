@@ -18,9 +18,9 @@ from shardwise.runtime.trainer.exchanges import trade
 _NAME = "shardwise"
 
 
-def attend_across(model: Any, layers: list[nn.Module], cp: DeviceMesh) -> None:
+def attend_across(model: Any, layers: list[nn.Module], cp: DeviceMesh, eager: bool) -> None:
     AttentionInterface.register(_NAME, _attend)
-    eager, model.config._attn_implementation = model.config._attn_implementation == "eager", _NAME
+    model.config._attn_implementation = _NAME
     for layer in layers:
         vars(layer.self_attn)["_across"] = (cp, eager)
 

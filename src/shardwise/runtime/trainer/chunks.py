@@ -35,6 +35,7 @@ class Chunk(nn.Module):
     def __init__(self, model: Any, first: bool, last: bool) -> None:
         super().__init__()
         self.model, self.first, self.last = model, first, last
+        self.eager: bool = model.config._attn_implementation == "eager"
 
     def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor, step_tokens: Tensor) -> Tensor:
         """From tokens or hidden states, to hidden states or this micro-batch's share of the step's loss."""
@@ -64,7 +65,7 @@ def build_chunk(task: Task, index: int, meshes: Meshes, source: Source) -> Chunk
             layers[place] = _Elsewhere()
     _build_ends(chunk, task, meshes, source)
     if layout.tp * layout.cp > 1:
-        attend_across(model, [layers[place] for place in own], meshes.cp)
+        attend_across(model, [layers[place] for place in own], meshes.cp, chunk.eager)
     apply_features(model, _own_features(task.features, chunk, names))
     for place in own if layout.compile else ():
         layers[place].compile()

@@ -1,26 +1,34 @@
 """Training, on one of a job's ranks."""
 
+import math
 import time
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from transformers.utils import logging
 
 from shardwise.runtime.peak_memory import held_bytes, peak_memory
+from shardwise.runtime.trainer import checkpoints
+from shardwise.runtime.trainer.export import export
 from shardwise.runtime.trainer.optimizer import Optimizer
 from shardwise.runtime.trainer.replica import Replica
-from shardwise.runtime.trainer.task import Measurement, Step, Task
-
-WARM_UP_STEPS = 2
+from shardwise.runtime.trainer.task import WARM_UP_STEPS, Measurement, Task
+from shardwise.training.run import Step
 
 
 def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> Measurement:
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     replica = Replica(task, device)
-    optimizer = Optimizer(task, replica.weights, replica.copies)
-    losses: list[float] = []
-    steps: list[Step] = []
+    optimizer = Optimizer(task, replica.weights, replica.tie)
+    losses, steps = checkpoints.earlier_losses(task), list[Step]()
+    if losses and task.checkpoint_dir:
+        for state in _states(replica, optimizer):
+            checkpoints.load(task.checkpoint_dir, state)
     allocated_bytes = 0
     for number in range(len(losses) + 1, task.steps + 1):
         # On a CPU, following memory is slow, so only the warm-up does.
@@ -30,15 +38,37 @@ def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> M
             steps.append(_step(task, replica, optimizer, number))
         allocated_bytes = max(allocated_bytes, before_bytes + peak.bytes if peak else 0)
         losses.append(steps[-1].loss)
+        if not math.isfinite(steps[-1].loss + steps[-1].grad_norm):
+            raise FloatingPointError(f"step {number} has no finite gradient; lower --learning-rate.")
+        if task.checkpoint_dir and (
+            number == task.steps or number % (task.checkpoint_every or math.inf) == 0
+        ):
+            checkpoints.save(task, task.checkpoint_dir, _states(replica, optimizer)[0], losses)
         report(steps[-1])
+    if task.export:
+        export(task, task.export, replica)
     worst = torch.tensor(allocated_bytes, device=device)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
+    unfused = replica.chunks[0].eager and task.layout.attention == "flash"
     return Measurement(
+        layout=replace(task.layout, attention="unfused") if unfused else task.layout,
+        notes=(f"transformers has no fused attention for {task.job.model.name}, so it ran unfused.",)
+        * unfused,
         losses=tuple(losses),
         steps=tuple(steps),
-        timed=tuple(steps[WARM_UP_STEPS:] or steps[-1:]),
         allocated_bytes=int(worst),
     )
+
+
+def _states(replica: Replica, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """What a checkpoint holds; and the head's copy of a tied embedding, which loads under that one's names."""
+    stored, copy = replica.stored(), {}
+    for name in replica.weights:
+        if name in stored:
+            stored |= optimizer.state(name, name)
+        else:
+            copy |= {replica.tie[0]: replica.weights[name], **optimizer.state(name, replica.tie[0])}
+    return stored, copy
 
 
 def _step(task: Task, replica: Replica, optimizer: Optimizer, number: int) -> Step:

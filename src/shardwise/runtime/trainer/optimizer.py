@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 import torch.distributed as dist
@@ -16,9 +16,9 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    def __init__(self, task: Task, weights: Mapping[str, DTensor], copies: Mapping[str, int]) -> None:
-        """`copies` says how many pipeline chunks hold a weight, where more than one does."""
-        self._task, self._weights, self._copies = task, weights, copies
+    def __init__(self, task: Task, weights: Mapping[str, DTensor], tie: Collection[str]) -> None:
+        """The weights in `tie` are two copies of one."""
+        self._task, self._weights, self._tie = task, weights, tie
         groups = defaultdict(list)
         for weight in weights.values():
             groups[weight.device_mesh, weight.ndim > 1].append(weight)
@@ -34,13 +34,9 @@ class Optimizer:
             moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
             self._adam.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors, by names that no layout changes."""
-        return {
-            f"{name}.{key}": tensor
-            for name, weight in self._weights.items()
-            for key, tensor in self._adam.state[weight].items()
-        }
+    def state(self, name: str, saved_as: str) -> dict[str, Tensor]:
+        """One weight's live tensors, under the names that a checkpoint gives them."""
+        return {f"{saved_as}.{key}": tensor for key, tensor in self._adam.state[self._weights[name]].items()}
 
     def step(self, number: int, device: torch.device) -> Tensor:
         """Update the weights and drop the gradients. Returns their norm before clipping."""
@@ -54,7 +50,7 @@ class Optimizer:
                     if how.is_replicate()
                 )
                 squares += torch.linalg.vector_norm(gradients[-1]) ** 2 / (
-                    math.prod(same) * self._copies.get(name, 1)
+                    math.prod(same) * (1 + (name in self._tie))
                 )
         dist.all_reduce(squares)
         norm = squares.sqrt()

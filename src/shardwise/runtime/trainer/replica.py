@@ -14,6 +14,7 @@ from shardwise.runtime.trainer.meshes import build_meshes
 from shardwise.runtime.trainer.task import Task
 from shardwise.runtime.trainer.weights import Source
 
+_TIE: tuple[str, ...] = ("model.embed_tokens.weight", "lm_head.weight")
 MicroBatch = tuple[Tensor, dict[str, Tensor]]
 
 
@@ -25,7 +26,14 @@ class Replica:
         self.weights: dict[str, DTensor] = {
             name: weight for chunk in self.chunks for name, weight in chunk.model.named_parameters()
         }
-        self.copies: dict[str, int] = {}
+        # Across a pipeline, a tied embedding is held twice.
+        self.tie = _TIE if task.job.model.tied_embeddings and task.layout.pp > 1 else ()
+
+    def stored(self) -> dict[str, Tensor]:
+        """This rank's part of the model's `state_dict`, with a tied weight under its first name only."""
+        held = {name: tensor for chunk in self.chunks for name, tensor in chunk.model.state_dict().items()}
+        held.pop(_TIE[1] if self._task.job.model.tied_embeddings else "", None)
+        return held
 
     def forward_backward(self, batch: list[Tokens]) -> Tensor:
         """Leave the gradients of the batch's mean loss in the weights, and return that loss."""
@@ -40,7 +48,12 @@ class Replica:
         step_tokens = torch.tensor(max(1, sum(map(len, batch)) - len(batch)), device=meshes.device)
         made = []
         for arrays in micro_batches(
-            batch, layout.micro_batch, layout.dp, meshes.dp.get_local_rank(), multiple, False
+            batch,
+            layout.micro_batch,
+            layout.dp,
+            meshes.dp.get_local_rank(),
+            multiple,
+            self._task.job.variable_seq_lengths,
         ):
             places = torch.arange(arrays[0].shape[1] if multiple > 1 else 0)[None]
             tokens, labels, positions = (

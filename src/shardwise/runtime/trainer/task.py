@@ -9,6 +9,9 @@ from shardwise.formats.features import Features
 from shardwise.runtime.trainer.data import Samples
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
+from shardwise.training.run import Step
+
+WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +35,17 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Step:
-    step: int  # counted from 1
-    loss: float
-    grad_norm: float
-    tokens: int  # without padding
-    time_s: float
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Measurement:
+    layout: Layout  # with the attention that transformers really used
     losses: tuple[float, ...]  # with those before a resume
     steps: tuple[Step, ...]  # of this run
-    timed: tuple[Step, ...]  # those after the warm-up
-    allocated_bytes: int  # on the worst rank; 0 if no step ran
+    allocated_bytes: int  # on the worst rank
+    notes: tuple[str, ...]
+
+    @property
+    def warm(self) -> bool:
+        return len(self.steps) > WARM_UP_STEPS
+
+    @property
+    def timed(self) -> tuple[Step, ...]:
+        return self.steps[WARM_UP_STEPS:] if self.warm else self.steps[-1:]

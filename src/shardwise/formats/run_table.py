@@ -1,0 +1,77 @@
+"""Adding measured runs to a table that `compare` and `calibrate` take."""
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwise.errors import InputError
+from shardwise.files import write_text
+from shardwise.formats.table import read_table, write_table
+from shardwise.hardware.catalogue import to_datasheet
+from shardwise.hardware.device import Device
+from shardwise.hardware.local import LOCAL
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+from shardwise.training.lengths import lengths_text
+
+Row = dict[str, Any]
+_NEEDED = ("model", "device", "devices", "seq_len", "global_batch")
+
+
+def read_runs(path: Path) -> tuple[tuple[str, ...], list[Row]]:
+    """The columns and rows so far. A table that a new row would spoil is refused."""
+    if not path.exists() or not path.stat().st_size:
+        return (), []
+    table = read_table(path, _NEEDED)
+    titled = table.lines and table.lines[0] > 2
+    if table.separator != ("\t" if path.suffix.lower() == ".tsv" else ",") or titled:
+        raise InputError(
+            f"{path}: runs are added only to a plain CSV with its header first; name another file."
+        )
+    return table.columns, list(table.rows)
+
+
+def append_run(path: Path, row: Row) -> None:
+    columns, rows = read_runs(path)
+    write_table(path, list(dict.fromkeys((*columns, *row))), [*rows, row])
+
+
+def run_row(folder: Path, job: Job, layout: Layout, config: Mapping[str, Any]) -> Row:
+    """A run's settings. Its model, and a device of the user's own, are saved in `folder`."""
+    cluster = job.cluster
+    return {
+        "model": _saved(folder / "models", job.model.name, ".json", json.dumps(config, indent=1)).stem,
+        "device": _device_cell(folder, cluster.device),
+        "framework": job.framework.name,
+        "year": job.year,
+        **{name: getattr(cluster, name) for name in ("devices", "devices_per_node", "inter_node_gbit_s")},
+        "seq_len": job.seq_len,
+        "global_batch": job.global_batch,
+        "lengths": lengths_text(job.lengths),
+        "variable_seq_lengths": job.variable_seq_lengths,
+        **asdict(layout),
+        "stage_layers": " ".join(map(str, layout.stage_layers)),
+        "chunk_size": layout.chunk_size if layout.chunk_loss else None,
+    }
+
+
+def _device_cell(folder: Path, device: Device) -> str:
+    sheet = to_datasheet(device)
+    if isinstance(sheet, str):
+        return sheet
+    name = "this-machine" if device.name == LOCAL else device.name
+    return str(_saved(folder / "devices", name, ".yaml", yaml.safe_dump(sheet)).resolve())
+
+
+def _saved(folder: Path, name: str, suffix: str, text: str) -> Path:
+    """Named by its content too, so that another of the same name never replaces it."""
+    stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[-80:].strip(".-")
+    path = folder / f"{stem}-{zlib.crc32(text.encode()):08x}{suffix}"
+    write_text(path, text)
+    return path

@@ -1,0 +1,51 @@
+"""What the trainer cannot run, and what it runs differently from the plan."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardwise.models.architecture import Attention, Model
+from shardwise.training import rules
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+
+
+def refusal(job: Job, layout: Layout) -> str | None:
+    """The first reason why the trainer cannot run the layout, or None."""
+    if not job.framework.takes_features:
+        return f"train run runs fsdp and torchtitan plans, not {job.framework.name}; plan with one of those."
+    return rules.refusal(job, layout) or next(_faults(job, layout), None)
+
+
+def as_run(job: Job, layout: Layout) -> tuple[Job, Layout, list[str]]:
+    """The job and layout that really run, so that they are what is predicted and recorded; and why."""
+    notes = []
+    if layout.tp_overlap:
+        layout = replace(layout, tp_overlap=False)
+        notes.append("The trainer does not overlap tp traffic, so it runs without tp_overlap.")
+    if job.model.mtp_layers:
+        job = replace(job, model=replace(job.model, mtp_layers=0))
+        notes.append("transformers builds no MTP layers, so they are left out.")
+    return job, layout, notes
+
+
+def _faults(job: Job, layout: Layout) -> Iterator[str]:
+    model = job.model
+    if layout.precision not in ("bf16", "fp32"):
+        yield f"train run computes in bf16 or fp32, not {layout.precision}; plan with one of those."
+    if layout.cp > 1 and layout.cp_mode != "a2a":
+        yield "train run has all-to-all context parallelism only; plan with --cp-mode a2a."
+    if "language_model" in model.layer_list:
+        yield f"train run trains language models only; plan with the text_config of {model.name}."
+    for name in ("tp", "pp", "cp"):
+        if getattr(layout, name) > 1 and model.layer_list != Model.layer_list:
+            yield f"train run has no {name} for {model.family} models; plan with --{name} 1."
+        if getattr(layout, name) > 1 and layout.router_aux_loss_coef:
+            yield f"the router loss pools all layers and tokens, so train run needs {name} 1 with it."
+    for attention in (layer.attention for layer in job.layer_kinds):
+        plain = isinstance(attention, Attention) and attention.qk_norm != "full" and not attention.sinks
+        if layout.tp > 1 and (not plain or model.fused_projections):
+            yield f"train run cannot split the attention of {model.family} models; plan with --tp 1."
+        if layout.cp > 1 and isinstance(attention, Attention) and attention.sinks:
+            yield f"train run has no cp for the attention sinks of {model.name}; plan with --cp 1."
+    if layout.tp > 1 and model.vocab < layout.tp**2:
+        yield f"a vocabulary of {model.vocab} is too small to split over tp {layout.tp}."

@@ -1,0 +1,83 @@
+"""From a data file to the sequences that the trainer draws."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardwise.errors import InputError
+from shardwise.formats.corpus import Sample, read_corpus
+from shardwise.runtime.trainer.data import Documents
+
+_BLOCK = 2**16  # characters of a text file that are tokenised at once, up to the end of a line
+
+
+def read_documents(
+    path: Path, tokenizer_name: str | None, seq_len: int, vocab: int
+) -> tuple[Documents, list[str]]:
+    """Text is cut into sequences of `seq_len`. A JSON Lines sample is one sequence, cut short if need be."""
+    corpus, notes = read_corpus(path), list[str]()
+    needs_one = isinstance(corpus, str) or not all(map(_is_tokens, corpus))
+    tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name and needs_one else None
+    if needs_one and not tokenizer:
+        notes.append("With no --tokenizer, each byte of the text is a token.")
+    if isinstance(corpus, str):
+        stream = np.fromiter(
+            chain.from_iterable(_encode(tokenizer, each) for each in _blocks(corpus)), np.int64
+        )
+        sequences = np.split(stream, range(seq_len, len(stream), seq_len))[: max(1, len(stream) // seq_len)]
+    else:
+        whole = [_tokens(tokenizer, sample, path) for sample in corpus]
+        if long := sum(len(each) > seq_len for each in whole):
+            notes.append(f"{long:,} of {len(whole):,} samples are cut at seq_len, {seq_len:,} tokens.")
+        sequences = [np.clip(each[:seq_len], -1, vocab).astype(np.int64) for each in whole]
+    sequences = [each for each in sequences if len(each) > 1]
+    if not sequences:
+        raise InputError(f"{path}: no sample has the two tokens that a prediction needs.")
+    tokens = np.concatenate(sequences)
+    if not 0 <= tokens.min() <= tokens.max() < vocab:
+        raise InputError(
+            f"{path}: it has tokens outside the model's vocabulary of {vocab:,}; check --tokenizer."
+        )
+    return Documents(tokens.astype(np.int32), np.cumsum([len(each) for each in sequences])), notes
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--tokenizer {name}: {str(error).splitlines()[0]}") from None
+
+
+def _is_tokens(sample: Sample) -> bool:
+    return isinstance(sample, list) and not (sample and isinstance(sample[0], dict))
+
+
+def _tokens(tokenizer: Any, sample: Any, path: Path) -> list[int]:
+    if isinstance(sample, str):
+        tokens, end = _encode(tokenizer, sample, marks=True), getattr(tokenizer, "eos_token_id", None)
+        return tokens + [end] * (end is not None and tokens[-1:] != [end]) if sample else []
+    if _is_tokens(sample):
+        return list(sample)
+    if not getattr(tokenizer, "chat_template", None):
+        raise InputError(f"{path}: messages need a --tokenizer that has a chat template.")
+    return _encode(tokenizer, tokenizer.apply_chat_template(sample, tokenize=False))
+
+
+def _encode(tokenizer: Any, text: str, marks: bool = False) -> list[int]:
+    data = text.encode(errors="replace")  # JSON can spell half of a surrogate pair
+    return list(
+        tokenizer.encode(data.decode(), add_special_tokens=marks, verbose=False) if tokenizer else data
+    )
+
+
+def _blocks(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + _BLOCK) + 1 or len(text)
+        yield text[start:end]
+        start = end

@@ -1,0 +1,113 @@
+"""Running a plan, and holding what was measured against what was predicted."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any, Unpack
+
+from shardwise.errors import InputError, flag
+from shardwise.formats.calibration import load_calibration
+from shardwise.formats.plan_file import read_plan
+from shardwise.formats.run_table import append_run, read_runs, run_row
+from shardwise.hardware.catalogue import device_at_hand
+from shardwise.hardware.device import Device
+from shardwise.train.inputs import gather
+from shardwise.training.estimate import estimate
+from shardwise.training.memory import GIB
+from shardwise.training.resolve import resolve_job, resolve_layout
+from shardwise.training.run import Run, RunSettings, Step
+from shardwise.training.settings import Settings
+from shardwise.validation import validate
+
+_HOPELESS = 1.25  # of a device's memory: a prediction past this is no estimate's error
+
+
+def run(
+    plan: str | Path,
+    *,
+    calibration: str | Path | None = None,
+    progress: Callable[[Step], None] | None = None,
+    **settings: Unpack[RunSettings],
+) -> Run:
+    """Train with a saved plan, on ranks started here or by torchrun. `progress` hears of each step.
+
+    Raises `InputError` before any work if the plan cannot run, and `RunError` if a rank fails.
+    """
+    options: dict[str, Any] = {"steps": 10, **validate(RunSettings, settings, flag)}
+    if "checkpoint_dir" not in options and options.keys() & {"checkpoint_every", "keep_checkpoints"}:
+        raise InputError("Give --checkpoint-dir too, to say where the checkpoints go.")
+    path, constants = Path(plan), load_calibration(calibration)
+    features, inputs = read_plan(path).features, gather(None, path, {})
+    given: Settings = {}
+    if "variable_seq_lengths" in options:
+        given["variable_seq_lengths"] = options.pop("variable_seq_lengths")
+    merged = inputs.under(given)
+    job = resolve_job(inputs.model, inputs.device(None), merged)
+    if job.framework.takes_features and not inputs.origin.config:
+        raise InputError(f"{path}: its model comes from a script; plan with a config.json to run it here.")
+    table = Path(options.pop("runs", path.with_name("runs.csv")))
+    read_runs(table)
+
+    require_torch("train run")
+    from shardwise.runtime import launch, ranks
+    from shardwise.runtime.trainer.prepare import TRAIN, prepare
+
+    timeout_s = options.pop("timeout_s", launch.TIMEOUT_S)
+    task, notes = prepare(job, resolve_layout(job, merged), inputs.origin.config or {}, features, **options)
+    predicted = estimate(task.job, task.layout, constants)
+    here = device_at_hand(job.cluster.device, ranks.device_kind())
+    _check_memory(predicted.allocated_gib, here, job.cluster.devices)
+    if here != job.cluster.device:
+        notes.append(
+            f"The prediction is for {predicted.device}, which this is not; plan with --device local."
+        )
+
+    (measured,) = launch.launch(TRAIN, [task], job.cluster.devices, progress or (lambda _: None), timeout_s)
+    timed = measured.timed
+    result = Run(
+        model=job.model.name,
+        device=here.name,
+        devices=job.cluster.devices,
+        losses=measured.losses,
+        steps=measured.steps,
+        step_time_s=median(step.time_s for step in timed) if timed else None,
+        tokens_per_s=median(step.tokens / step.time_s for step in timed) if timed else None,
+        allocated_gib=measured.allocated_bytes / GIB if timed else None,
+        predicted_step_time_s=predicted.step_time_s,
+        predicted_allocated_gib=predicted.allocated_gib,
+        notes=(),
+    )
+    if measured.warm and os.environ.get("RANK", "0") == "0":
+        ran = replace(task.job, cluster=replace(job.cluster, device=here))
+        notes.append(_record(table, result, run_row(table.parent, ran, measured.layout, task.config)))
+    elif timed and not measured.warm:
+        notes.append("Every step was a warm-up, so the time is rough, and the run is not recorded.")
+    notes += [f"Saved the weights in {task.export}."] * bool(task.export)
+    return replace(result, notes=(*inputs.notes, *notes, *measured.notes))
+
+
+def require_torch(command: str) -> None:
+    if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
+        raise InputError(
+            f"{command} needs {missing[0]}; install the torch extra: pip install 'shardwise[torch]'."
+        )
+
+
+def _check_memory(needed_gib: float, device: Device, ranks: int) -> None:
+    """CPU ranks share their machine's memory."""
+    local = min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+    room_gib = device.hbm_gib * (1 if device.is_accelerator else device.devices_per_node / local)
+    if needed_gib > room_gib * (_HOPELESS if device.is_accelerator else 1):
+        raise InputError(
+            f"The plan needs {needed_gib:.1f} GiB on each rank, but here each has {room_gib:.1f}; "
+            "plan with --device local."
+        )
+
+
+def _record(table: Path, result: Run, row: dict[str, Any]) -> str:
+    figures = {"step_time_s": f"{result.step_time_s:.6g}", "peak_memory_gib": f"{result.allocated_gib:.6g}"}
+    append_run(table, row | figures | {"memory_kind": "allocated"})
+    return f"Added the run to {table}, which `shardwise calibrate` takes."
