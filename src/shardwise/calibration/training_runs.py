@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from shardwise.calibration.rows import LABELS, Comparison, Predicted, Rows, average, compare
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError
+from shardwise.formats.lengths import with_lengths
 from shardwise.formats.table import read_table
 from shardwise.training.estimate import estimate
 from shardwise.training.job import Job
@@ -64,7 +65,10 @@ def training_rows(path: Path, models: Path | None) -> Rows:
 
 
 def training_run(rows: Rows, row: dict[str, str]) -> TrainingRun:
-    settings, measured = rows.settings(row, Settings, _SETTINGS), rows.measurements(row, Measured)
+    settings = rows.settings(row, Settings, (name for name in _SETTINGS if name != "lengths"))
+    if row.get("lengths"):  # as text: 100,200 is two lengths, and no number
+        settings = with_lengths(settings | {"lengths": row["lengths"]})
+    measured = rows.measurements(row, Measured)
     job = resolve_job(rows.model(row["model"]), rows.device(row["device"]), settings)
     layout = resolve_layout(job, settings)
     if fault := next(arithmetic_faults(job, layout), None):

@@ -51,7 +51,7 @@ def plan_text(job: Job, result: Estimate, origin: Origin, vocab_size: int | None
         "device": to_datasheet(job.cluster.device),
         **{name: getattr(result, name) for name in JOB_SETTINGS},
         "lengths": lengths_text(job.lengths) or None,
-        "variable_seq_lengths": job.variable_seq_lengths or None,
+        "variable_seq_lengths": job.variable_seq_lengths or (False if origin.script_flags else None),
         "vocab_size": vocab_size,
         **{name: value for name, value in layout.items() if not derived.get(name)},
     }

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from shardwise.report import parts
 from shardwise.report.parts import count, figure, heading
-from shardwise.training.estimate import Estimate
+from shardwise.training.estimate import Estimate, Padding
 from shardwise.training.explain import TIME_PARTS, remedy
 from shardwise.training.layout import Layout
 from shardwise.training.plan import ClusterPlan, Plan
@@ -42,7 +42,7 @@ def plan_report(plan: Plan) -> Iterator[RenderableType]:
         yield Text(f"\n{_gain(plan.baseline, plan.speedup)}", style="bold")
     yield heading("The winner")
     yield from _details(best)
-    yield from parts.notes((*best.notes, *plan.notes))
+    yield from parts.notes(tuple(dict.fromkeys((*best.notes, *plan.notes))))
 
 
 def _title(result: Estimate) -> Iterator[RenderableType]:
@@ -52,9 +52,11 @@ def _title(result: Estimate) -> Iterator[RenderableType]:
         f"{model.name} ({count(model.parameters)}{active}) on {result.devices:,} x {result.device}",
         style="bold",
     )
+    length = f"{result.seq_len:,} tokens"
+    if padding := result.padding:
+        length = f"{padding.mean_length:,.0f} tokens on average (up to {padding.longest:,})"
     yield Text(
-        f"{result.global_batch:,} sequences of {result.seq_len:,} tokens a step, "
-        f"{result.framework}, {result.layout.precision}"
+        f"{result.global_batch:,} sequences of {length} a step, {result.framework}, {result.layout.precision}"
     )
 
 
@@ -80,6 +82,8 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
         )
     rows["Layout"] = " ".join(_options(result))
     yield parts.facts(rows)
+    if result.padding:
+        yield from _padding(result.padding, result.variable_seq_lengths)
     piped = len(result.stages) > 1
     yield heading("Time" + ", on the busiest stage" * piped)
     yield parts.shares({TIME_PARTS[part]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
@@ -94,6 +98,19 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
     if piped:
         yield ""
         yield _stages(result)
+
+
+def _padding(padding: Padding, variable: bool) -> Iterator[RenderableType]:
+    modes = (
+        ("padded" + " (as set)" * (not variable), padding.padded_step_time_s, padding.padded_share),
+        ("variable" + " (as set)" * variable, padding.variable_step_time_s, padding.variable_share),
+    )
+    rows = (
+        (name, figure(time_s), f"{share:.0%}", f"{padding.padded_step_time_s / time_s:.2f}x")
+        for name, time_s, share in modes
+    )
+    yield heading("Padded against --variable-seq-lengths, on this layout")
+    yield parts.table(("lengths", "step s", "padding", "speed"), rows, words=(0,))
 
 
 def _options(result: Estimate) -> Iterator[str]:

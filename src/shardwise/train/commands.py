@@ -47,7 +47,7 @@ def estimate(
     job = resolve_job(inputs.model, inputs.device(given.get("device")), merged)
     result = _with_bill(_estimate(job, merged, load_calibration(calibration)), merged)
     saved = _save(Path(save), job, result, inputs) if save is not None else ()
-    return replace(result, notes=(*inputs.notes, *result.notes, *saved))
+    return replace(result, notes=tuple(dict.fromkeys((*inputs.notes, *result.notes, *saved))))
 
 
 def plan(
@@ -63,6 +63,9 @@ def plan(
     options: dict[str, Any] = dict(validate(PlanSettings, settings, flag))
     top, headroom_gib = options.pop("top", 5), options.pop("headroom_gib", None)
     inputs, options = with_features_file(gather(model, from_file, options), features, options)
+    if "lengths" in options:  # a file is read once for all clusters
+        lengths = {name: options[name] for name in ("lengths", "seq_len") if name in options}
+        options = options | {"lengths": inputs.under(cast(Settings, lengths))["lengths"]}
     constants = load_calibration(calibration)
     pins = {name: options.pop(name) for name in LayoutSettings.__annotations__ if name in options}
 
@@ -83,6 +86,11 @@ def plan(
     plans, baseline, notes = ranked(clusters, top), None, list(inputs.notes)
     if plans:
         job, own = jobs[id(plans[0])]
+    if plans and "seq_len" not in own and job.seq_len % 16:
+        notes.append(
+            f"seq_len is the longest length, {job.seq_len}; a rounder --seq-len allows more layouts "
+            "with sequence_parallel or cp."
+        )
     if from_file is not None:
         try:
             baseline = _with_bill(_estimate(job, own, constants), own)

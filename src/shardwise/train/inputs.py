@@ -95,6 +95,8 @@ def gather(model: str | Path | None, from_file: str | Path | None, given: Mappin
         if origin and origin.script_flags:
             with_model = model is None and origin.config is None
             script = script_from_flags(origin.script_flags, origin.name, {**stored, **given}, with_model)
+            if script.settings.get("variable_seq_lengths"):  # an older plan has it only among its flags
+                stored.setdefault("variable_seq_lengths", True)
     elif from_file is not None:
         script = read_script(Path(from_file), given, with_model=model is None)
         origin = Origin(name=script.model.name if script.model else "", script_flags=script.flags)

@@ -1,6 +1,6 @@
 """The time and memory of one layout."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shardwise.costs.constants import Calibration, Constants
@@ -9,7 +9,9 @@ from shardwise.training.blocks import machine_for
 from shardwise.training.explain import bottleneck, caveats
 from shardwise.training.features import features_block
 from shardwise.training.job import Job
+from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
+from shardwise.training.lengths import lengths_text
 from shardwise.training.memory import (
     GIB,
     Allocator,
@@ -59,6 +61,19 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Padding:
+    """The same layout and lengths, padded and with variable lengths."""
+
+    mean_length: float
+    longest: int
+    padded_step_time_s: float
+    variable_step_time_s: float
+    speedup: float  # of variable over padded
+    padded_share: float  # of the tokens computed, those that are padding
+    variable_share: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Estimate:
     """docs/training.md describes each field. Memory is the worst stage's."""
 
@@ -90,6 +105,9 @@ class Estimate:
     bottleneck: str
     features: dict[str, Any] | None = None
     host_gib: float = 0
+    lengths: str | None = None
+    variable_seq_lengths: bool = False
+    padding: Padding | None = None
     days: float | None = None
     cost: float | None = None
     notes: tuple[str, ...] = ()
@@ -97,28 +115,43 @@ class Estimate:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Its `layout` also repeats the job's settings, so that it stands alone."""
         result = asdict(self)
-        result["layout"] = {**{key: result[key] for key in JOB_SETTINGS}, **result["layout"]}
+        names = (*JOB_SETTINGS, *(key for key in ("lengths", "variable_seq_lengths") if result[key]))
+        result["layout"] = {**{key: result[key] for key in names}, **result["layout"]}
         return result
 
 
 def price(job: Job, layout: Layout, constants: Constants) -> tuple[Step, list[StageMemory]]:
     """A layout's step and memory, whether or not its framework would run it."""
+    step, _, memory = _price(job, layout, constants)
+    return step, memory
+
+
+def _price(job: Job, layout: Layout, constants: Constants) -> tuple[Step, LayerCosts, list[StageMemory]]:
+    """The mean step, with the costs and the memory of the worst."""
     machine = machine_for(job, constants)
-    costs, state = LayerPricer(machine).costs(layout), state_for(machine, layout)
-    return step_for(machine, layout, costs, state), stage_memory(machine, layout, costs, state)
+    state = state_for(machine, layout)
+    if job.uneven:
+        from shardwise.training.uneven import LengthPricer  # NumPy is slow to load
+
+        pricer = LengthPricer(machine)
+        step, costs = pricer.step(layout, state), pricer.worst_costs(layout)
+    else:
+        costs = LayerPricer(machine).costs(layout)
+        step = step_for(machine, layout, costs, state)
+    return step, costs, stage_memory(machine, layout, costs, state)
 
 
 def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
     cluster, model = job.cluster, job.model
     constants = calibration.constants(cluster.device, job.framework.name)
-    step, memory = price(job, layout, constants)
+    step, costs, memory = _price(job, layout, constants)
     spread = calibration.train.spread_for(job.framework.name, cluster.device.name)
     time_s, breakdown_s = step.time_s(), step.breakdown_s()
     stages = tuple(
         _stage(allocator_for(job, layout, constants), round(layers), round(dense + expert), work_s, stage)
         for layers, dense, expert, work_s, stage in zip(
             layout.by_stage(layout.stage_layers),
-            *stage_parameters(step.costs, layout),
+            *stage_parameters(costs, layout),
             steady_work_s(layout, step.timings),
             memory,
             strict=True,
@@ -126,7 +159,7 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
     )
     worst = max(stages, key=lambda stage: (round(stage.device_gib, 6), stage.needed_gib))
     needed_gib = max(stage.needed_gib for stage in stages)
-    flops = 3 * counts.forward_flops(model, job.seq_len) * job.global_batch
+    flops = 3 * _forward_flops(job) * job.global_batch
     return Estimate(
         model=ModelSize(
             name=model.name,
@@ -147,7 +180,7 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         step_time_s=time_s,
         step_time_low_s=time_s / (1 + spread),
         step_time_high_s=time_s * (1 + spread),
-        tokens_per_s_per_device=job.global_batch * job.seq_len / time_s / cluster.devices,
+        tokens_per_s_per_device=job.global_batch * job.mean_len / time_s / cluster.devices,
         mfu=flops / time_s / cluster.devices / cluster.device.peak_flops("bf16"),
         allocated_gib=worst.allocated_gib,
         reserved_gib=worst.reserved_gib,
@@ -160,8 +193,36 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         stages=stages,
         bottleneck=bottleneck(breakdown_s),
         features=features_block(job, layout),
-        host_gib=host_bytes(job, layout, step.costs) / GIB,
+        host_gib=host_bytes(job, layout, costs) / GIB,
+        lengths=lengths_text(job.lengths) or None,
+        variable_seq_lengths=job.variable_seq_lengths,
+        padding=_padding(job, layout, constants, time_s) if job.lengths else None,
         notes=tuple(caveats(job, layout, calibration, needed_gib)),
+    )
+
+
+def _forward_flops(job: Job) -> float:
+    """Of the mean sequence, without its padding."""
+    bins = job.lengths or ((job.seq_len, 1),)
+    flops = sum(weight * counts.forward_flops(job.model, length) for length, weight in bins)
+    return flops / sum(weight for _, weight in bins)
+
+
+def _padding(job: Job, layout: Layout, constants: Constants, time_s: float) -> Padding:
+    from shardwise.training.batching import padding_share
+
+    padded, variable = (replace(job, variable_seq_lengths=mode) for mode in (False, True))
+    padded_s, variable_s = (
+        time_s if each == job else price(each, layout, constants)[0].time_s() for each in (padded, variable)
+    )
+    return Padding(
+        mean_length=job.mean_len,
+        longest=job.lengths[-1][0],
+        padded_step_time_s=padded_s,
+        variable_step_time_s=variable_s,
+        speedup=padded_s / variable_s,
+        padded_share=padding_share(padded, layout),
+        variable_share=padding_share(variable, layout),
     )
 
 

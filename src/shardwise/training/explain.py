@@ -25,6 +25,9 @@ TIME_PARTS = {
     "optimizer": "optimizer",
     "overhead": "stragglers and overhead",
 }
+NEEDS_LENGTHS = (
+    "--variable-seq-lengths is priced only with --lengths; here every sequence has seq_len tokens."
+)
 _USEFUL = ("matmul", "attention")
 _NOTABLE_SHARE = 0.1
 
@@ -86,6 +89,10 @@ def caveats(job: Job, layout: Layout, calibration: Calibration, needed_gib: floa
         yield "activation_offload and chunk_mbs save little without --recompute full."
     if layout.activation_offload and not device.host_link_gb_per_s:
         yield f"{device.name} states no host_link_gb_per_s, so {device.host_gb_per_s:g} is assumed."
+    if job.variable_seq_lengths and not job.lengths:
+        yield NEEDS_LENGTHS
+    if job.uneven:
+        yield "No measured run has uneven lengths, so the real step may fall outside its range more often."
     if job.model.moe:
         yield "Routing is taken to be even; a skewed router costs more time and memory."
 

@@ -48,6 +48,7 @@ class Framework:
     portable_attention: bool = False  # it calls PyTorch's attention, which is not tuned for each device
     selective: Literal["modules", "operators"] = "modules"  # see `blocks.py`
     pads_vocab: bool = False  # to a multiple of 128 * tp
+    pads_to_seq_len: bool = True  # or else only to a step's longest sequence
     reduce_bytes: int = 4  # of a gradient on the wire, under 16-bit compute
     scatters_sends: bool = False  # without sequence parallelism, each tp rank still sends only its share
     logit_bytes: int  # held at the loss's peak, for each logit
@@ -96,6 +97,7 @@ FRAMEWORKS: dict[str, Framework] = {
             compiles=True,
             takes_features=True,
             zero=3,
+            pads_to_seq_len=False,
             fp32_weights=True,
             fused_norms=False,
             fused_activation=False,
@@ -116,6 +118,7 @@ FRAMEWORKS: dict[str, Framework] = {
             takes_features=True,
             zero=3,
             stage_split="ends",
+            pads_to_seq_len=False,
             fp32_weights=True,
             fused_norms=False,
             fused_activation=False,

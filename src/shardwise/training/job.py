@@ -9,7 +9,7 @@ from shardwise.models import counts
 from shardwise.models.architecture import Layer, Model
 from shardwise.training.frameworks import Framework
 from shardwise.training.layout import AttentionKernel, Dispatcher, Layout, Precision
-from shardwise.training.lengths import Bins
+from shardwise.training.lengths import Bins, mean_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,23 @@ class Job:
         """Those outside the routed experts, and those in them."""
         experts = counts.expert_parameters(self.model)
         return counts.parameters(self.model) - experts, experts
+
+    @cached_property
+    def mean_len(self) -> float:
+        """Real tokens in a sequence."""
+        return mean_length(self.lengths) if self.lengths else self.seq_len
+
+    @property
+    def uneven(self) -> bool:
+        """Whether a micro-batch can be shorter than seq_len."""
+        shrinks = self.variable_seq_lengths or not self.framework.pads_to_seq_len
+        return shrinks and bool(self.lengths) and self.lengths[0][0] < self.seq_len
+
+    def padded(self, length: int, layout: Layout) -> int:
+        """The length that is computed where the longest sequence has `length`."""
+        if not self.uneven:
+            return self.seq_len
+        return -(-length // layout.length_multiple) * layout.length_multiple
 
     def micro_batches(self, layout: Layout) -> int:
         """Micro-batches that each data-parallel replica runs in a step."""

@@ -63,6 +63,7 @@ class LayerCosts:
     logit_bytes: float  # the part of `last` that the loss saves
     loss_bytes: float  # alive only while the loss is computed
     weight_grad_bytes: float  # 16-bit gradients of one layer's weights
+    input_bytes: float  # of a layer, for the whole micro-batch
     boundary_bytes: float  # what a stage sends to the next
 
     @cached_property

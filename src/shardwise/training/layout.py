@@ -1,5 +1,6 @@
 """How a job is laid out on its devices."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -71,6 +72,12 @@ class Layout:
     def hybrid(self) -> bool:
         """Whether state is sharded within groups, and replicated across them."""
         return self.zero > 0 and self.shard_size < self.dp * self.cp
+
+    @property
+    def length_multiple(self) -> int:
+        """What a padded length must be a multiple of. A ring gives each rank two pieces."""
+        pieces = 2 if self.cp > 1 and self.cp_mode == "ring" else 1
+        return self.cp * math.lcm(pieces, self.tp if self.sequence_parallel else 1)
 
     def stage_of(self, chunk: int) -> int:
         """The stage that holds a chunk. DualPipeV folds the model into a V; the others deal it round."""

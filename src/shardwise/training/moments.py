@@ -67,7 +67,7 @@ def autograd_moments(job: Job, layout: Layout, costs: LayerCosts, state: State) 
     layers, layer, head = len(costs.kind_of), _layer_parameters(costs), costs.embedding_parameters
     ends = head * (1 if job.model.tied_embeddings or layout.pp > 1 else 2)
     accumulating, sliced = job.micro_batches(layout) > 1, costs.slices > 1
-    offloaded = costs.boundary_bytes / costs.slices * layout.activation_offload
+    offloaded = costs.input_bytes / costs.slices * layout.activation_offload
     resting = (ends + layer) * gathered + offloaded  # the newest offloaded input is still on the device
     arrived = layer * (size - gathered) * state.every_micro_batch  # the last gather's buffer, under zero 2
 
@@ -75,7 +75,7 @@ def autograd_moments(job: Job, layout: Layout, costs: LayerCosts, state: State) 
     partly = layout.recompute == "none" or layout.recompute_layers is not None
     layer_bytes = getattr(costs.commonest, "saved_bytes" if partly else f"{layout.recompute}_bytes")
     # After its first slice, a layer has gradients for all its weights.
-    working = costs.scratch_bytes + (_EARLY_WEIGHTS + sliced) * layer * size + sliced * costs.boundary_bytes
+    working = costs.scratch_bytes + (_EARLY_WEIGHTS + sliced) * layer * size + sliced * costs.input_bytes
     if not partly:  # in 16 bits the input is held beside its fp32 copy
         working += _redone_bytes(layout, costs) + offloaded + (size < FP32_BYTES) * layer_bytes / costs.slices
     depths = {0} if layout.pp > 1 else {0, 1, layers - 2, layers - 1} & set(range(layers))
@@ -92,7 +92,7 @@ def autograd_moments(job: Job, layout: Layout, costs: LayerCosts, state: State) 
             left = max(0, activations - done * layer_bytes)
             around = resting + head_bytes + layer * gathered * (done < layers - 1)
             yield Moment("backward", made, left, others, around + layer * staged * (done > 0) + working)
-            around += layer * (size + staged - gathered * (done == 0)) + costs.boundary_bytes
+            around += layer * (size + staged - gathered * (done == 0)) + costs.input_bytes
             yield Moment("backward", made, max(0, left - layer_bytes), others, around)
         if held.first or held.last:
             made = gradients or held.gradients - ends * state.dense.gradient_bytes

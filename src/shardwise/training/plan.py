@@ -1,10 +1,11 @@
 """The answer to "how should this job be laid out?", over one cluster or several."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from shardwise.costs.constants import Calibration
+from shardwise.costs.constants import Calibration, Constants
 from shardwise.errors import InputError
 from shardwise.training.estimate import Estimate, estimate
 from shardwise.training.legality import pin_fault, why_empty
@@ -84,10 +85,12 @@ def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib:
     if fault := pin_fault(space):
         return replace(result, reason=fault)
     if fault := why_empty(space):
-        return replace(result, reason=fault, usable_devices=largest_part(space, constants, free_gib))
+        return replace(
+            result, reason=fault, usable_devices=largest_part(_at_worst(space), constants, free_gib)
+        )
 
     def searched(spare_gib: float) -> ClusterPlan:
-        search = Search(space, constants, spare_gib)
+        search = _search(space, constants, spare_gib)
         plans = tuple(estimate(job, layout, calibration) for _, layout in search.best(top))
         return replace(result, plans=plans, layouts_considered=search.considered)
 
@@ -96,7 +99,7 @@ def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib:
         if headroom_gib is None
         else free_gib
     )
-    if result.plans or not (layout := leanest(Search(space, constants, free_gib))):
+    if result.plans or not (layout := leanest(Search(_at_worst(space), constants, free_gib))):
         return result
     miss = estimate(job, layout, calibration)
     if headroom_gib is None and miss.fits:
@@ -106,8 +109,25 @@ def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib:
         reason=f"The leanest layout needs {miss.needed_gib:.1f} GiB a device, "
         f"and has {device.hbm_gib - free_gib:g}.",
         nearest_miss=miss,
-        smallest_devices=smallest_cluster(space, constants, free_gib),
+        smallest_devices=smallest_cluster(_at_worst(space), constants, free_gib),
     )
+
+
+def _search(space: Space, constants: Constants, headroom_gib: float) -> Search:
+    if not space.job.uneven:
+        return Search(space, constants, headroom_gib)
+    from shardwise.training.uneven_search import UnevenSearch  # NumPy is slow to load
+
+    return UnevenSearch(space, constants, headroom_gib)
+
+
+def _at_worst(space: Space) -> Space:
+    """The job with only its longest sequences, at a length that the usual layouts still divide."""
+    job = space.job
+    if not job.uneven:
+        return space
+    multiple = math.gcd(job.seq_len, 256)
+    return Space(replace(job, seq_len=-(-job.lengths[-1][0] // multiple) * multiple, lengths=()), space.pins)
 
 
 def ranked(clusters: Sequence[ClusterPlan], top: int) -> tuple[Estimate, ...]:

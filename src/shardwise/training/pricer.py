@@ -106,6 +106,7 @@ class LayerPricer:
             logit_bytes=logit_bytes * (1 + model.mtp_layers),
             loss_bytes=loss_bytes,
             weight_grad_bytes=max(attention.weight_bytes + mlp.weight_bytes for attention, mlp in layers),
+            input_bytes=slices * input_bytes,
             boundary_bytes=slices * input_bytes,
         )
 

@@ -1,6 +1,7 @@
 """Replaying a pipeline schedule with each chunk's real times."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,12 +19,21 @@ class Timings(NamedTuple):
     send_s: float
 
 
-class _Program(NamedTuple):
+class Program(NamedTuple):
     """Every task of a step, ordered so that each comes after the one whose result it needs."""
 
     stages: list[int]
     kinds: list[int]  # work * chunks + chunk
     needs: list[int]  # that task's position, counted from 1; 0 for none
+
+    def turns(self, chunks: int) -> Iterator[int]:
+        """Each task's micro-batch. A chunk takes them in order, in each of its passes."""
+        done = Counter[tuple[bool, bool, int]]()
+        for kind in self.kinds:
+            work, chunk = divmod(kind, chunks)
+            post = (work in _FORWARDS, work == Work.WEIGHT_GRAD, chunk)
+            yield done[post]
+            done[post] += 1
 
 
 def finish_times_s(layout: Layout, micro_batches: int, timings: Timings) -> list[float]:
@@ -54,7 +64,7 @@ def steady_work_s(layout: Layout, timings: Timings) -> list[float]:
 
 def replay(layout: Layout, micro_batches: int, timings: Timings) -> list[float]:
     """`finish_times_s`, task by task."""
-    program = _program(layout.schedule, layout.pp, layout.vpp, micro_batches)
+    program = program_for(layout.schedule, layout.pp, layout.vpp, micro_batches)
     durations_s = [time_s for times_s in timings.work_s for time_s in times_s]
     send_s, clocks_s, ends_s, stages = timings.send_s, [0.0] * layout.pp, [0.0], [0, *program.stages]
     for stage, kind, need in zip(*program, strict=True):
@@ -67,10 +77,10 @@ def replay(layout: Layout, micro_batches: int, timings: Timings) -> list[float]:
 
 
 @lru_cache(maxsize=256)
-def _program(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> _Program:
+def program_for(schedule: Schedule, pp: int, vpp: int, micro_batches: int) -> Program:
     chunks = pp * vpp
     orders = [stage_order(schedule, pp, vpp, micro_batches, stage) for stage in range(pp)]
-    program, cursors = _Program([], [], []), [0] * pp
+    program, cursors = Program([], [], []), [0] * pp
     # A micro-batch passes 2 * chunks posts: each chunk forward, then each backward.
     passed: list[list[int]] = [[] for _ in range(2 * chunks)]
     total, position = sum(map(len, orders)), 0

@@ -30,7 +30,7 @@ from shardwise.training.step import step_for, with_overheads_s
 Node = tuple[float, Layout, "Callable[[Layout], Iterator[Node]] | None"]
 
 _FINALISTS = 5
-_CUT_SWITCHES = ("cp_mode", "dispatcher", "tp_overlap", *FEATURES)
+CUT_SWITCHES = ("cp_mode", "dispatcher", "tp_overlap", *FEATURES)
 _ROUNDING = 1 - 1e-9  # a bound that rounding lifted past the time would reorder equals
 
 
@@ -42,8 +42,9 @@ def shape(layout: Layout) -> Hashable:
 class Search:
     """`considered` counts the layouts that were judged one by one; bounds rule out the rest by family."""
 
-    def __init__(self, space: Space, constants: Constants, headroom_gib: float = 0) -> None:
-        job = space.job
+    def __init__(self, space: Space, constants: Constants, headroom_gib: float = 0, seq_len: int = 0) -> None:
+        """Layers are priced at `seq_len`, if that is given."""
+        job = replace(space.job, seq_len=seq_len) if seq_len else space.job
         self.space, self.considered = space, 0
         self.machine = machine_for(job, constants)
         self.pricer = LayerPricer(self.machine)
@@ -91,7 +92,7 @@ class Search:
 
     def costs(self, layout: Layout) -> LayerCosts:
         """Remembered, for the many layouts that one cut with features leads to."""
-        key = (split_of(self.space.job, layout), *(getattr(layout, name) for name in _CUT_SWITCHES))
+        key = (split_of(self.space.job, layout), *(getattr(layout, name) for name in CUT_SWITCHES))
         if key not in self._costs:
             self._costs[key] = self.pricer.costs(layout)
         return self._costs[key]
@@ -104,7 +105,7 @@ class Search:
     def _attention_cuts(self) -> Iterator[Node]:
         token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))
         for layout in self.space.attention_cuts():
-            tokens = layout.micro_batch * self.space.job.seq_len / (layout.cp * layout.tp)
+            tokens = layout.micro_batch * self.machine.job.seq_len / (layout.cp * layout.tp)
             work_s = self.pricer.attention_s(layout) + tokens * token_s
             yield (
                 bounds.shared_time_s(self.machine, layout, work_s),
@@ -113,7 +114,7 @@ class Search:
             )
 
     def _expert_cuts(self, work_s: float, cut: Layout) -> Iterator[Node]:
-        moe, split = self.space.job.model.moe, split_of(self.space.job, cut)
+        moe, split = self.space.job.model.moe, split_of(self.machine.job, cut)
         for layout in self.space.expert_cuts(cut):
             pass_s = routing_s(self.machine, layout, split, moe) if moe else 0
             traffic_s = 2 * pass_s * self._sparse_layers
@@ -125,8 +126,13 @@ class Search:
         work_s = bounds.work_s(costs.whole, self._hidden_share)
         yield bounds.shared_time_s(self.machine, layout, work_s), layout, partial(self._grids, costs)
 
-    def _grids(self, costs: LayerCosts, cut: Layout) -> Iterator[Node]:
+    def _grid_costs(self, costs: LayerCosts, grid: Layout) -> LayerCosts:
+        """A cut's costs, which hold for each of its grids while all sequences have one length."""
+        return costs
+
+    def _grids(self, cut_costs: LayerCosts, cut: Layout) -> Iterator[Node]:
         for layout in self.space.grids(cut):
+            costs = self._grid_costs(cut_costs, layout)
             folds = self._may_fold and any(self.space.pipelines(layout, "dualpipev"))
             stage_s = bounds.busiest_stage_s(layout, costs, folds * self._hidden_share)
             yield self._step_s(layout, stage_s, 0), layout, partial(self._shardings, costs, folds)

@@ -24,9 +24,10 @@ class Step(NamedTuple):
     costs: LayerCosts
     timings: Timings
     states: list[StateTimes]
+    known_finishes_s: list[float] | None = None  # where micro-batches differ, and the rest is their mean
 
     def time_s(self) -> float:
-        return self._from_finishes(self._finishes_s())
+        return self._from_finishes(self.finishes_s())
 
     def least_time_s(self) -> float:
         """A bound without a replay: a stage waits for its first input, works, and its last result drains."""
@@ -50,7 +51,7 @@ class Step(NamedTuple):
         """Where the busiest stage's step goes. The parts add up to `time_s`."""
         layout, costs, count = self.layout, self.costs, self.machine.job.micro_batches(self.layout)
         stage_s = steady_work_s(layout, self.timings)
-        stage, finishes_s = stage_s.index(max(stage_s)), self._finishes_s()
+        stage, finishes_s = stage_s.index(max(stage_s)), self.finishes_s()
         parts = {
             name.removesuffix("_s"): count * layout.by_stage(costs.by_chunk(name, layout.stage_layers))[stage]
             for name in _KINDS
@@ -71,7 +72,10 @@ class Step(NamedTuple):
         parts["overhead"] = whole_s - sum(parts.values())
         return parts
 
-    def _finishes_s(self) -> list[float]:
+    def finishes_s(self) -> list[float]:
+        """When each stage has done its last pass."""
+        if self.known_finishes_s:
+            return self.known_finishes_s
         count = self.machine.job.micro_batches(self.layout)
         if self.layout.pp == 1:
             return [count * steady_work_s(self.layout, self.timings)[0]]

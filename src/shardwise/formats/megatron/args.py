@@ -135,6 +135,11 @@ def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
         yield "Leave CUDA_DEVICE_MAX_CONNECTIONS unset, or above 1: Megatron-FSDP refuses 1."
     elif layout.tp > 1 or layout.cp > 1 or is_mindspeed(job):
         yield "Run with CUDA_DEVICE_MAX_CONNECTIONS=1 in the environment."
+    if job.variable_seq_lengths and not is_mindspeed(job):
+        yield (
+            "Megatron itself has no --variable-seq-lengths; start your script through "
+            "`python -m shardwise.megatron`, and pad each micro-batch only to its own longest sequence."
+        )
     if layout.dispatcher == "deepep":
         yield "The flex dispatcher needs the DeepEP library; without it, plan with --dispatcher alltoall."
     if quoted := [name for name, words in flags.values.items() if not all(map(_BARE.fullmatch, words))]:

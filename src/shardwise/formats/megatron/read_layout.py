@@ -51,6 +51,7 @@ def read_settings(flags: Flags, given: Mapping[str, object], cluster: Mapping[st
     found["sequence_parallel"] = "sequence-parallel" in flags
     overlaps_tp = flags.any("tp-comm-overlap", "use-ascend-mc2", "use-ascend-coc")
     found["tp_overlap"] = overlaps_tp and found["sequence_parallel"]
+    found["variable_seq_lengths"] = "variable-seq-lengths" in flags or None
     found["precision"] = _precision(flags)
     found["grad_dtype"] = "bf16" if "grad-reduce-in-bf16" in flags and "bf16" in flags else None
     with _unless_given(given, "attention"):

@@ -96,7 +96,7 @@ LAYOUT = _MINDSPEED_LAYOUT | _names("""
     pipeline-model-parallel-layout pipeline-model-parallel-size recompute-activations recompute-granularity
     recompute-method recompute-num-layers seq-length sequence-parallel tensor-model-parallel-size
     tp-comm-overlap use-distributed-optimizer use-flash-attn use-megatron-fsdp
-    virtual-pipeline-model-parallel-size
+    variable-seq-lengths virtual-pipeline-model-parallel-size
 """)
 # Read as part of the layout, but a plan may say the same in another way; so their loss is named.
 _MINDSPEED_VARIANTS = _names("recompute-activation-function recompute-mla-up-proj ulysses-degree-in-cp")
@@ -206,7 +206,7 @@ _MINDSPEED_EXTRAS = (
     (_FASTER, _ALL, "moe-fb-overlap moe-alltoall-overlap-comm moe-allgather-overlap-comm"),
     (_FASTER, _ALL, "dualpipev-dw-detach recompute-in-bubble recompute-in-advance use-nanopipe"),
     (_FASTER, _CP, "cp-window-size"),
-    (_PACKED, (), "variable-seq-lengths neat-pack no-pad-to-seq-lengths pad-to-multiple-of"),
+    (_PACKED, (), "neat-pack no-pad-to-seq-lengths pad-to-multiple-of"),
     (_FROZEN, (), "lora-r lora-alpha lora-target-modules lora-fusion lora-load qlora"),
     (_SLOWER, (), "npu-deterministic use-deter-comp"),
     (_EITHER, _ALL, "tp-2d tp-x tp-y kv-head-repeat-before-uly-alltoall"),

@@ -11,6 +11,7 @@ from shardwise.formats.megatron.read_layout import read_settings, supplied
 from shardwise.formats.megatron.read_model import has_model, read_model, read_vocabulary, refuse_unpriced
 from shardwise.formats.shell import Launch, Unknown, read_launch
 from shardwise.models.architecture import Model
+from shardwise.training.explain import NEEDS_LENGTHS
 from shardwise.training.settings import Settings
 
 PlainFlags = tuple[tuple[str, tuple[str, ...]], ...]
@@ -68,6 +69,8 @@ def _script(
         model, assumed = None, []
     settings = read_settings(flags, given, cluster)
     all_notes = (*notes, *(assumed if with_model else ()), *caveats(flags, settings))
+    if given.get("variable_seq_lengths", settings.get("variable_seq_lengths")) and not given.get("lengths"):
+        all_notes += (NEEDS_LENGTHS,)
     return Script(model=model, settings=settings, flags=plain, notes=all_notes)
 
 

@@ -29,6 +29,7 @@ def layout_flags(job: Job, layout: Layout, kept: Flags, old: Flags) -> Values:
     mindspeed, moe = is_mindspeed(job), job.model.moe
     wanted: Wanted = {
         "seq-length": job.seq_len,
+        "variable-seq-lengths": job.variable_seq_lengths,
         "micro-batch-size": layout.micro_batch,
         "global-batch-size": job.global_batch,
         **_precision(job, layout, kept, old),

@@ -1,0 +1,112 @@
+"""The mean step of a job whose sequences differ in length."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.training.batching import Batches, batches
+from shardwise.training.blocks import Machine
+from shardwise.training.layers import Cost, LayerCosts
+from shardwise.training.layout import Layout
+from shardwise.training.pricer import LayerPricer
+from shardwise.training.replay import Timings, program_for, steady_work_s
+from shardwise.training.state import State, StateTimes
+from shardwise.training.step import Step, step_for
+
+Floats = NDArray[np.float64]
+
+_MOST_TASKS = 16_384  # in a replay; a longer step is thinned out
+
+
+class LengthPricer:
+    """Prices a job's layers at any length, and remembers each for other layouts."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._pricers: dict[int, LayerPricer] = {}
+
+    def costs(self, layout: Layout, length: int) -> LayerCosts:
+        if length not in self._pricers:
+            job = replace(self.machine.job, seq_len=length)
+            self._pricers[length] = LayerPricer(replace(self.machine, job=job))
+        return self._pricers[length].costs(layout)
+
+    def worst_costs(self, layout: Layout) -> LayerCosts:
+        """In a step that draws only the longest sequences."""
+        job = self.machine.job
+        return self.costs(layout, job.padded(job.lengths[-1][0], layout))
+
+    def step(self, layout: Layout, state: State) -> Step:
+        """With the times of the slowest replica's mean micro-batch, and its stages' mean finishes."""
+        kinds = batches(self.machine.job, layout)
+        steps = [step_for(self.machine, layout, self.costs(layout, each), state) for each in kinds.lengths]
+        if len(steps) == 1:
+            return steps[0]
+
+        def mean(values: Sequence[Any]) -> Any:
+            return np.tensordot(kinds.shares, values, 1).tolist()
+
+        costs = [step.costs for step in steps]
+        return Step(
+            self.machine,
+            layout,
+            replace(
+                costs[0],
+                kinds=tuple(map(Cost._make, mean([each.kinds for each in costs]))),
+                first=Cost._make(mean([each.first for each in costs])),
+                last=Cost._make(mean([each.last for each in costs])),
+                boundary_bytes=mean([each.boundary_bytes for each in costs]),
+            ),
+            Timings(*(mean(part) for part in zip(*(step.timings for step in steps), strict=True))),
+            list(map(StateTimes._make, mean([step.states for step in steps]))),
+            _replayed_s(layout, kinds, steps)
+            if self.machine.job.variable_seq_lengths and layout.pp > 1
+            else mean([step.finishes_s() for step in steps]),
+        )
+
+
+def _replayed_s(layout: Layout, kinds: Batches, steps: Sequence[Step]) -> list[float]:
+    """When each stage finishes, on average. `steps` has the times at each length.
+
+    Of a long step, the first and last rounds are replayed with an even choice of those between. Each
+    micro-batch that is left out adds its time on the busiest stage.
+    """
+    count, pp, vpp = int(kinds.counts[0].sum()), layout.pp, layout.vpp
+    replayed = min(count, pp * max(6, _MOST_TASKS // (2 * pp * pp * vpp)))
+    places: NDArray[np.int64] = np.arange(replayed)
+    if replayed < count:
+        edge, between = 2 * pp, replayed - 4 * pp
+        places[edge:-edge] = edge + (2 * np.arange(between) + 1) * (count - 2 * edge) // (2 * between)
+        places[-edge:] += count - replayed
+    if vpp > 1 and layout.schedule != "dualpipev":  # these take whole rounds
+        places = np.append(places, [count - 1] * (-replayed % pp)).astype(np.int64)
+    order = np.array([np.searchsorted(ends, places, side="right") for ends in kinds.counts.cumsum(axis=1)]).T
+    busiest_s = np.array([max(steady_work_s(layout, step.timings)) for step in steps])
+    left_out_s = kinds.counts @ busiest_s - busiest_s[order].sum(axis=0)
+    return [float(kinds.chances @ (clock_s + left_out_s)) for clock_s in _replay(layout, order, steps)]
+
+
+def _replay(layout: Layout, order: NDArray[np.int64], steps: Sequence[Step]) -> list[Floats]:
+    """Many steps at once. `order` says which of `steps` each micro-batch is like, in each of them."""
+    program, chunks = program_for(layout.schedule, layout.pp, layout.vpp, len(order)), layout.pp * layout.vpp
+    durations_s = list(np.array([step.timings.work_s for step in steps]).reshape(len(steps), -1).T.copy())
+    sends_s = list(np.array([step.timings.send_s for step in steps])[order])
+    lengths, stages = list(np.ascontiguousarray(order)), [0, *program.stages]
+    clocks_s: list[Floats] = [np.zeros(order.shape[1])] * layout.pp
+    ends_s: dict[int, Floats] = {}
+    awaited = {
+        need for stage, need in zip(program.stages, program.needs, strict=True) if stages[need] != stage
+    }
+    for position, (stage, kind, need, turn) in enumerate(
+        zip(*program, program.turns(chunks), strict=True), 1
+    ):
+        start_s = clocks_s[stage]
+        if need and need in awaited:
+            start_s = np.maximum(start_s, ends_s.pop(need) + sends_s[turn])
+        clocks_s[stage] = start_s + durations_s[kind][lengths[turn]]
+        if position in awaited:
+            ends_s[position] = clocks_s[stage]
+    return clocks_s
