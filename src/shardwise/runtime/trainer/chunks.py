@@ -25,6 +25,8 @@ _PLANS = {
     "enable_chunk_mbs": "chunkmbs_plan",
 }
 
+MicroBatch = tuple[Tensor, dict[str, Tensor]]  # tokens, and a chunk's other arguments
+
 
 class Chunk(nn.Module):
     """The whole transformers model, in which the parts of other chunks pass their input through.

@@ -8,14 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwise.runtime.trainer.chunks import build_chunk
+from shardwise.runtime.trainer.chunks import MicroBatch, build_chunk
 from shardwise.runtime.trainer.data import Tokens, micro_batches
 from shardwise.runtime.trainer.meshes import build_meshes
+from shardwise.runtime.trainer.stages import TIE, Stages
 from shardwise.runtime.trainer.task import Task
 from shardwise.runtime.trainer.weights import Source
-
-_TIE: tuple[str, ...] = ("model.embed_tokens.weight", "lm_head.weight")
-MicroBatch = tuple[Tensor, dict[str, Tensor]]
 
 
 class Replica:
@@ -26,19 +24,22 @@ class Replica:
         self.weights: dict[str, DTensor] = {
             name: weight for chunk in self.chunks for name, weight in chunk.model.named_parameters()
         }
-        # Across a pipeline, a tied embedding is held twice.
-        self.tie = _TIE if task.job.model.tied_embeddings and task.layout.pp > 1 else ()
+        self._stages = Stages(task, self.chunks, self.meshes) if task.layout.pp > 1 else None
+        self.tie: tuple[str, ...] = TIE if task.job.model.tied_embeddings and self._stages else ()
 
     def stored(self) -> dict[str, Tensor]:
         """This rank's part of the model's `state_dict`, with a tied weight under its first name only."""
         held = {name: tensor for chunk in self.chunks for name, tensor in chunk.model.state_dict().items()}
-        held.pop(_TIE[1] if self._task.job.model.tied_embeddings else "", None)
+        held.pop(TIE[1] if self._task.job.model.tied_embeddings else "", None)
         return held
 
     def forward_backward(self, batch: list[Tokens]) -> Tensor:
         """Leave the gradients of the batch's mean loss in the weights, and return that loss."""
-        loss = self._accumulate(self._micro_batches(batch))
-        loss = loss / self._task.layout.tp  # its ranks each hold the same loss
+        batches, layout = self._micro_batches(batch), self._task.layout
+        loss = self._stages.step(batches) if self._stages else self._accumulate(batches)
+        if self._stages and self.tie:
+            self._stages.add_tied_gradients(self.weights)
+        loss = loss / (layout.tp * layout.pp)  # whose ranks all hold the same loss
         dist.all_reduce(loss)
         return loss
 

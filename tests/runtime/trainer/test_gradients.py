@@ -1,0 +1,90 @@
+"""Every kind of parallelism on two real ranks, and pairs of them on four, with sequences of uneven length."""
+
+import pytest
+
+from tests.runtime.ranks import run_on_ranks
+from tests.runtime.trainer.layouts import misses
+
+VARIABLE = {"variable_seq_lengths": True}
+LEAN = {"recompute": "full", "chunk_size": 4, "activation_offload": True, "micro_batch": 2, "chunk_mbs": 1}
+CASES = {
+    2: [
+        ("llama", {}),
+        ("llama", {"zero": 2, "micro_batch": 2, **VARIABLE}),
+        ("tied", {"zero": 0}),
+        ("llama", {"framework": "fsdp", "recompute_layers": 2, "attention": "unfused"}),
+        ("tied", LEAN),
+        ("gpt2", {"recompute": "full", "chunk_loss": True}),
+        ("llama", {"tp": 2, "micro_batch": 4, "recompute": "selective", **VARIABLE}),
+        ("tied", {"tp": 2, "micro_batch": 4, "sequence_parallel": False}),
+        ("gemma", {"tp": 2, "micro_batch": 4}),
+        ("mistral", {"cp": 2, "micro_batch": 4, **VARIABLE}),
+        ("llama", {"pp": 2, "schedule": "gpipe", "micro_batch": 2, **VARIABLE}),
+        ("tied", {"pp": 2, "stage_layers": [1, 3], **LEAN, **VARIABLE}),
+        ("gemma", {"pp": 2, "stage_layers": [0, 4], "micro_batch": 8}),
+        ("llama", {"pp": 2, "vpp": 2, "stage_layers": [1, 2, 1, 0], "micro_batch": 2, **VARIABLE}),
+        ("llama", {"pp": 2, "schedule": "zero-bubble", "micro_batch": 2, **VARIABLE}),
+        ("tied", {"pp": 2, "schedule": "dualpipev", "micro_batch": 2, **VARIABLE}),
+        ("moe", {"ep": 2, "micro_batch": 2, "recompute": "full", **VARIABLE}),
+        ("oss", {"ep": 2, "micro_batch": 4, "zero": 0}),
+        ("mla", {"ep": 2, "micro_batch": 4}),
+        ("shared", {"tp": 2, "micro_batch": 4}),
+        ("shared", {"tp": 2, "ep": 2, "etp": 1, "micro_batch": 4}),
+        ("llama", {"pp": 2, "micro_batch": 4, "precision": "bf16", **VARIABLE}),
+        ("tied", {"tp": 2, "micro_batch": 4, "precision": "bf16"}),
+    ],
+    4: [
+        ("llama", {"shard_size": 2}),
+        ("tied", {"tp": 2, "micro_batch": 4}),
+        ("llama", {"cp": 2, "micro_batch": 4, "chunk_loss": True}),
+        ("tied", {"pp": 2, "micro_batch": 2, **VARIABLE}),
+        ("moe", {"ep": 2, "micro_batch": 2}),
+        ("tied", {"tp": 2, "pp": 2, "micro_batch": 4, **VARIABLE}),
+        ("mistral", {"tp": 2, "cp": 2, "micro_batch": 8}),
+        ("moe", {"tp": 2, "ep": 2, "micro_batch": 4}),
+        ("gemma", {"pp": 2, "cp": 2, "micro_batch": 4, **VARIABLE}),
+        ("moe", {"pp": 2, "ep": 2, "micro_batch": 2, "zero": 0}),
+        ("mla", {"cp": 2, "ep": 4, "micro_batch": 4}),
+        ("tied", {"pp": 4, "micro_batch": 2, **VARIABLE}),
+        ("llama", {"pp": 4, "schedule": "gpipe", "micro_batch": 2, **VARIABLE}),
+        ("deep", {"pp": 4, "vpp": 2, "micro_batch": 2, **VARIABLE}),
+    ],
+}
+
+
+def on_two():
+    return [misses(*case) for case in CASES[2]]
+
+
+def on_four():
+    return [misses(*case) for case in CASES[4]]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    launches = {2: on_two, 4: on_four}
+    return {
+        ranks: run_on_ranks(each, tmp_path_factory.mktemp("ranks"), ranks, 400)
+        for ranks, each in launches.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("ranks", "index"),
+    [
+        pytest.param(ranks, index, id=f"{ranks}-{case}")
+        for ranks in CASES
+        for index, case in enumerate(CASES[ranks])
+    ],
+)
+def test_loss_and_gradients_match_one_process(results, ranks, index):
+    rounding = 0.08 if CASES[ranks][index][1].get("precision") == "bf16" else 1e-4
+    assert all(each[index][1] < rounding for each in results[ranks]), [each[index] for each in results[ranks]]
+
+
+def test_one_seed_gives_the_same_weights_and_batches_on_every_layout(results):
+    first = {}
+    for ranks, cases in CASES.items():
+        for (model, settings), (loss, _) in zip(cases, results[ranks][0], strict=True):
+            if "precision" not in settings:
+                assert loss == pytest.approx(first.setdefault(model, loss), rel=1e-5), settings
