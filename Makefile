@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MEGATRON := megatron-core==0.19.2
+OLD_MEGATRON := megatron-core==0.13.1
 MEASURED ?= ../shared/measured
 
 .PHONY: demo test lint bench bench-runtime gpu-check constants
@@ -11,7 +12,7 @@ demo: $(VENV)/.base
 	$(BIN)/shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 --seq-len 8192 --global-batch 1024
 
 test: $(VENV)/.test $(VENV)/.megatron
-	MEGATRON_PATH=$(abspath $(VENV))/megatron $(BIN)/pytest -q
+	MEGATRON_PATH=$(abspath $(VENV))/megatron OLD_MEGATRON_PATH=$(abspath $(VENV))/old-megatron $(BIN)/pytest -q
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .
@@ -47,7 +48,9 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
 	touch $@
 
 # The tests ask Megatron's own parser about our flags. Its wheel wants Python 3.12, but that part runs on 3.11.
-$(VENV)/.megatron: $(VENV)/.base
+# Our patches have two kinds of target, so they are also tested on the last release with the older kind.
+$(VENV)/.megatron: $(VENV)/.base Makefile
+	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --target $(VENV)/old-megatron $(OLD_MEGATRON)
 	$(BIN)/pip install --quiet --upgrade --no-deps --no-compile --only-binary :all: --python-version 3.12 \
 		--ignore-requires-python --platform manylinux_2_28_x86_64 --target $(VENV)/megatron $(MEGATRON)
 	touch $@
