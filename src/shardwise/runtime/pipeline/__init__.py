@@ -1,0 +1,1 @@
+"""Pipelines in which each micro-batch keeps its own length."""
