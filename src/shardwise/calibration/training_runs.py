@@ -61,7 +61,8 @@ class TrainingErrors:
 
 
 def training_rows(path: Path, models: Path | None) -> Rows:
-    return Rows(read_table(path, COLUMNS), path, models, REQUIRED)
+    beside = path.parent / "models"
+    return Rows(read_table(path, COLUMNS), path, models or (beside if beside.is_dir() else None), REQUIRED)
 
 
 def training_run(rows: Rows, row: dict[str, str]) -> TrainingRun:

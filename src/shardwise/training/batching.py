@@ -5,6 +5,7 @@ first replica then has the longest micro-batch of every turn, so it alone sets t
 """
 
 from functools import lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from shardwise.training.layout import Layout
 from shardwise.training.lengths import Bins
 
 _STEPS = 256  # that stand for all
+_NORMAL_FROM = 20  # a binomial with a wider deviation is taken as normal
 _RARE = 1e-6  # a step's longest sequence that is less likely than this is left out of its time
 
 
@@ -89,7 +91,11 @@ def _draws(bins: Bins, batch: int) -> NDArray[np.int64]:
 
 def _binomial(quantiles: NDArray[np.float64], trials: NDArray[np.int64], chance: float) -> NDArray[np.int64]:
     """Each quantile of its own number of trials, from the terms within five deviations of the mean."""
-    reach = int(5 * np.sqrt(trials.max() * chance * (1 - chance))) + 5
+    deviations = np.sqrt(trials * chance * (1 - chance))
+    if deviations.min() > _NORMAL_FROM:
+        scores = [NormalDist().inv_cdf(quantile) for quantile in quantiles]
+        return np.asarray(np.rint(trials * chance + deviations * scores), np.int64)
+    reach = int(5 * deviations.max()) + 5
     first = np.maximum(0, (trials * chance).astype(np.int64) - reach)
     hits = first[:, None] + np.arange(2 * reach)
     with np.errstate(divide="ignore"):

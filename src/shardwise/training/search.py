@@ -73,10 +73,10 @@ class Search:
         heapq.heapify(queue)
         while queue:
             bound_s, _, layout, step = heapq.heappop(queue)
-            if layout.dp and shape(layout) in settled:
+            if layout.dp and self._family(layout) in settled:
                 continue
             if step is None:
-                settled.add(shape(layout))
+                settled.add(self._family(layout))
                 yield bound_s, layout
                 continue
             for child_s, child, further in step(layout):
@@ -101,6 +101,10 @@ class Search:
         allocator = allocator_for(self.space.job, layout, self.machine.constants)
         split = tuple(self.space.pins.get("stage_layers", ()))
         return Fitter(self.machine, costs, self.state(layout), allocator, self.capacity_bytes, split)
+
+    def _family(self, layout: Layout) -> Hashable:
+        """Of the layouts that share this, `fastest` yields one."""
+        return shape(layout)
 
     def _attention_cuts(self) -> Iterator[Node]:
         token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))

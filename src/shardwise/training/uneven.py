@@ -18,6 +18,7 @@ from shardwise.training.step import Step, step_for
 
 Floats = NDArray[np.float64]
 
+_TIMES = np.array([name.endswith("_s") for name in Cost._fields])
 _MOST_TASKS = 16_384  # in a replay; a longer step is thinned out
 
 
@@ -46,26 +47,30 @@ class LengthPricer:
         if len(steps) == 1:
             return steps[0]
 
-        def mean(values: Sequence[Any]) -> Any:
-            return np.tensordot(kinds.shares, values, 1).tolist()
+        costs, shares = [step.costs for step in steps], kinds.shares
 
-        costs = [step.costs for step in steps]
+        def mean(values: Sequence[Any]) -> Any:
+            return np.tensordot(shares, values, 1).tolist()
+
         return Step(
             self.machine,
             layout,
-            replace(
-                costs[0],
-                kinds=tuple(map(Cost._make, mean([each.kinds for each in costs]))),
-                first=Cost._make(mean([each.first for each in costs])),
-                last=Cost._make(mean([each.last for each in costs])),
-                boundary_bytes=mean([each.boundary_bytes for each in costs]),
-            ),
+            mean_costs(costs, shares, memory=costs[0]),
             Timings(*(mean(part) for part in zip(*(step.timings for step in steps), strict=True))),
             list(map(StateTimes._make, mean([step.states for step in steps]))),
             _replayed_s(layout, kinds, steps)
             if self.machine.job.variable_seq_lengths and layout.pp > 1
             else mean([step.finishes_s() for step in steps]),
         )
+
+
+def mean_costs(costs: Sequence[LayerCosts], shares: Floats, memory: LayerCosts) -> LayerCosts:
+    """The mean times of `costs`, with the sizes of `memory`."""
+    times = np.tensordot(shares, [(each.first, each.last, *each.kinds) for each in costs], 1)
+    both = np.where(_TIMES, times, (memory.first, memory.last, *memory.kinds))
+    first, last, *kinds = map(Cost._make, both.tolist())
+    sent_bytes = float(shares @ [each.boundary_bytes for each in costs])
+    return replace(memory, kinds=tuple(kinds), first=first, last=last, boundary_bytes=sent_bytes)
 
 
 def _replayed_s(layout: Layout, kinds: Batches, steps: Sequence[Step]) -> list[float]:

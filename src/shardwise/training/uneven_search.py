@@ -1,7 +1,8 @@
 """Finding the fastest layouts for sequences that differ in length.
 
-Pricing every length of every layout would take too long. So the search gives a layout the memory of the
-longest sequences and the time of its own mean micro-batch, and the finalists are then priced in full.
+Replaying every layout at every length would take too long. So the search prices a few lengths, and gives
+a layout the memory of the longest and the time of its own mean micro-batch, with a term for the bubble
+that unequal ones add. The finalists are then priced in full.
 """
 
 import math
@@ -16,56 +17,59 @@ from shardwise.costs.constants import Constants
 from shardwise.training.batching import batches
 from shardwise.training.blocks import split_of
 from shardwise.training.fitting import Fitter
-from shardwise.training.layers import Cost, LayerCosts
+from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
 from shardwise.training.replay import steady_work_s
-from shardwise.training.search import CUT_SWITCHES, Node, Search
+from shardwise.training.search import CUT_SWITCHES, Node, Search, shape
 from shardwise.training.space import Space
 from shardwise.training.step import step_for, with_overheads_s
-from shardwise.training.uneven import LengthPricer
+from shardwise.training.uneven import Floats, LengthPricer, mean_costs
 
-_FINALISTS = 24  # beyond those that are asked for
-_SLACK = 1.05  # how far the search's time may overstate the full price
-_BYTES = tuple(name for name in Cost._fields if name.endswith("_bytes"))
+_FINALISTS = 32  # at most, beyond those that are asked for
+_SLACK = 1.15  # how far the search's time may overstate the full price
+_SHORTEST_KNOT = 64
+_WAITED = 0.7  # of the time that a long micro-batch holds a stage up; other work fills the rest
 
 
-class _Load(NamedTuple):
-    """Mean lengths of the slowest replica's micro-batches."""
+class _Mix(NamedTuple):
+    """The slowest replica's micro-batches, each shared between the two priced lengths around it."""
 
-    mean: int
-    first: float  # the longest, as a multiple of the mean
-    opening: float  # those that fill the pipeline, likewise
+    knots: list[int]
+    shares: Floats  # rows: of all micro-batches, of the first, and of the first of each round of pp
+
+
+class _Priced(NamedTuple):
+    costs: LayerCosts
+    first: float  # the longest micro-batch's time, as a multiple of the mean one's
+    leading: float  # likewise, the longest of each round
 
 
 class UnevenSearch(Search):
     def __init__(self, space: Space, constants: Constants, headroom_gib: float = 0) -> None:
         super().__init__(space, constants, headroom_gib, seq_len=max(1, int(space.job.mean_len)))
         self._lengths = LengthPricer(replace(self.machine, job=space.job))
-        self._loads: dict[Hashable, _Load] = {}
+        self._mixes: dict[Hashable, _Mix] = {}
+        self._prices: dict[Hashable, _Priced] = {}
+        self._at_knots: dict[Hashable, LayerCosts] = {}
 
     def best(self, top: int) -> list[tuple[float, Layout]]:
         """Finalists come in the search's order, until none can be among the fastest."""
-        timed: list[tuple[float, Layout]] = []
-        for guess_s, layout in islice(self.fastest(), top + _FINALISTS):
-            if len(timed) >= top and guess_s > _SLACK * timed[top - 1][0]:
+        by_shape: dict[Hashable, tuple[float, Layout]] = {}
+        leaders: list[tuple[float, Layout]] = []
+        for guess_s, layout in islice(self.fastest(), 2 * top + _FINALISTS):
+            if len(leaders) == top and guess_s > _SLACK * leaders[-1][0]:
                 break
-            timed.append(self._timed(layout))
-            timed.sort(key=lambda each: each[0])
-        return sorted(map(self._polished, timed[:top]), key=lambda each: each[0])
+            timed = self._timed(layout)
+            by_shape[shape(layout)] = min(by_shape.get(shape(layout), timed), timed, key=_time_s)
+            leaders = sorted(by_shape.values(), key=_time_s)[:top]
+        return sorted(map(self._polished, leaders), key=_time_s)
 
     def costs(self, layout: Layout) -> LayerCosts:
-        length = self._load(layout).mean
-        key = (length, split_of(self.space.job, layout), *(getattr(layout, name) for name in CUT_SWITCHES))
-        if key not in self._costs:
-            usual, worst = self._lengths.costs(layout, length), self._lengths.worst_costs(layout)
-            self._costs[key] = replace(
-                worst,
-                kinds=tuple(map(_with_bytes, usual.kinds, worst.kinds)),
-                first=_with_bytes(usual.first, worst.first),
-                last=_with_bytes(usual.last, worst.last),
-                boundary_bytes=usual.boundary_bytes,
-            )
-        return self._costs[key]
+        return self._priced(layout).costs
+
+    def _family(self, layout: Layout) -> Hashable:
+        """Schedules bear unequal micro-batches differently, so each sends a finalist of its own."""
+        return shape(layout), layout.schedule
 
     def _timed(self, layout: Layout) -> tuple[float, Layout]:
         return self._lengths.step(layout, self.state(layout)).time_s(), layout
@@ -73,33 +77,54 @@ class UnevenSearch(Search):
     def _polished(self, timed: tuple[float, Layout]) -> tuple[float, Layout]:
         _, layout = timed
         _, moved = self.fitter(layout, self.costs(layout)).polished(layout)
-        return timed if moved == layout else min(timed, self._timed(moved), key=lambda each: each[0])
+        return timed if moved == layout else min(timed, self._timed(moved), key=_time_s)
 
-    def _load(self, layout: Layout) -> _Load:
-        job = self.space.job
-        key = (layout.micro_batch * layout.dp, layout.pp, layout.length_multiple)
-        if key not in self._loads:
-            kinds = batches(job, layout)
-            mean = float(kinds.shares @ kinds.lengths)
+    def _priced(self, layout: Layout) -> _Priced:
+        cut = (split_of(self.space.job, layout), *(getattr(layout, name) for name in CUT_SWITCHES))
+        if (cut, layout.dp) not in self._prices:
+            knots, shares = self._mix(layout)
+            for knot in knots:
+                if (cut, knot) not in self._at_knots:
+                    self._at_knots[cut, knot] = self._lengths.costs(layout, knot)
+            costs = [self._at_knots[cut, knot] for knot in knots]
+            mean_s, first_s, leading_s = (shares @ [each.whole.work_s for each in costs]).tolist()
+            mean = mean_costs(costs, shares[0], memory=costs[-1])
+            self._prices[cut, layout.dp] = _Priced(mean, first_s / mean_s, leading_s / mean_s)
+        return self._prices[cut, layout.dp]
 
-            def leading(count: int) -> float:
-                counts = kinds.chances @ np.diff(np.minimum(kinds.counts.cumsum(axis=1), count), prepend=0)
-                return max(1.0, float(counts @ kinds.lengths / counts.sum()) / mean)
-
-            self._loads[key] = _Load(job.padded(round(mean), layout), leading(1), leading(layout.pp))
-        return self._loads[key]
+    def _mix(self, layout: Layout) -> _Mix:
+        job, key = self.space.job, (layout.micro_batch * layout.dp, layout.pp, layout.length_multiple)
+        if key not in self._mixes:
+            kinds, longest = batches(job, layout), job.lengths[-1][0]
+            halves = (longest >> power for power in range(max(1, (longest // _SHORTEST_KNOT).bit_length())))
+            knots = np.unique([job.padded(length, layout) for length in halves])
+            spread = np.array([np.interp(kinds.lengths, knots, row) for row in np.eye(len(knots))]).T
+            ends = kinds.counts.cumsum(axis=1)
+            rows = (ends, np.minimum(ends, 1), -(-ends // layout.pp))
+            shares = np.array([kinds.chances @ np.diff(each, prepend=0) @ spread for each in rows])
+            used = (shares[0] > 0) | (knots == knots[-1])
+            self._mixes[key] = _Mix(knots[used].tolist(), shares[:, used] / shares.sum(axis=1, keepdims=True))
+        return self._mixes[key]
 
     def _grid_costs(self, costs: LayerCosts, grid: Layout) -> LayerCosts:
         return self.costs(grid)
 
     def _wait_s(self, layout: Layout, stage_s: float) -> float:
-        """The bubble that long micro-batches add. The longest must pass every stage, whatever the vpp."""
-        load, chunks = self._load(layout), math.inf if layout.schedule == "none" else layout.vpp
-        return stage_s * (layout.pp - 1) * (load.first - load.opening + (load.opening - 1) / chunks)
+        """What unequal micro-batches add to the bubble; before a schedule is chosen, the least of it.
+
+        With one chunk a stage, the longest fills and drains the pipeline. With many, each round of
+        micro-batches moves at the pace of its longest.
+        """
+        if layout.pp == 1 or not self.space.job.variable_seq_lengths or stage_s == math.inf:
+            return 0
+        _, first, leading = self._priced(layout)
+        plain, chunked = (layout.pp - 1) * (first - 1), self.space.job.micro_batches(layout) * (leading - 1)
+        if layout.schedule == "none":
+            return _WAITED * stage_s * min(plain, chunked)
+        return _WAITED * stage_s * (chunked + (plain - chunked) / layout.vpp)
 
     def _step_s(self, layout: Layout, stage_s: float, rest_s: float) -> float:
-        wait_s = self._wait_s(layout, stage_s) if stage_s < math.inf else 0
-        return super()._step_s(layout, stage_s, rest_s + wait_s)
+        return super()._step_s(layout, stage_s, rest_s + self._wait_s(layout, stage_s))
 
     def _splits(self, fitter: Fitter, rest_s: float, unsplit: Layout) -> Iterator[Node]:
         wait_s = self._wait_s(unsplit, fitter.costs.whole.work_s / unsplit.pp)
@@ -114,5 +139,5 @@ class UnevenSearch(Search):
             yield step.least_time_s() + straggling_s, layout, None
 
 
-def _with_bytes(times: Cost, memory: Cost) -> Cost:
-    return times._replace(**{name: getattr(memory, name) for name in _BYTES})
+def _time_s(timed: tuple[float, Layout]) -> float:
+    return timed[0]
