@@ -61,7 +61,7 @@ def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> M
 
 
 def _states(replica: Replica, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """What a checkpoint holds; and the head's copy of a tied embedding, which loads under that one's names."""
+    """What a checkpoint holds; and the head's copy of a tied embedding, under the embedding's names."""
     stored, copy = replica.stored(), {}
     for name in replica.weights:
         if name in stored:

@@ -1,0 +1,63 @@
+"""Local ranks: what comes back from them, and how they end."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from shardwise import RunError
+from shardwise.runtime.launch import launch_each
+from tests.support import ROOT
+
+WORK = "tests.runtime.test_launch:work"
+
+
+def work(what, device, report):
+    import torch
+
+    total = torch.ones(())
+    if what == "crash" and os.environ["RANK"] == "1":
+        raise KeyError("the cause")
+    if what == "memory":
+        torch.empty(2**60, dtype=torch.uint8)
+    if what == "hang":
+        report(os.getpid())
+        time.sleep(600)
+    torch.distributed.all_reduce(total)
+    return total.item()
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+
+
+def test_a_failure_names_the_rank_that_caused_it_and_the_rest_still_runs():
+    first, crash, last = launch_each(WORK, ["sum", "crash", "sum"], 2)
+    assert (first, last) == (2, 2)
+    assert str(crash) == "Rank 1 failed with KeyError: 'the cause'" and "Traceback" in crash.log.read_text()
+
+
+def test_running_out_of_time_or_memory_is_told_apart():
+    results = list(launch_each(WORK, ["hang", "memory"], 1, limit_s=3))
+    assert all(isinstance(each, RunError) for each in results)
+    assert [(each.timed_out, each.out_of_memory) for each in results] == [(True, False), (False, True)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks for the rank in /proc")
+def test_no_rank_outlives_a_killed_parent(tmp_path):
+    code = f"from shardwise.runtime.launch import launch; list(launch({WORK!r}, ['hang'], 1, print))"
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-uc", code], stdout=subprocess.PIPE, env=env) as parent:
+        memory = Path(f"/proc/{int(parent.stdout.readline())}/statm")
+        parent.send_signal(signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while memory.exists() and not memory.read_text().startswith("0 "):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
