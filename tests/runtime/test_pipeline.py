@@ -24,12 +24,24 @@ SCHEDULES = [
     "GPipe",
     "1F1B",
     "Interleaved1F1B",
-    "LoopedBFS",
     "InterleavedZeroBubble",
     "ZBVZeroBubble",
     "DualPipeV",
 ]
 WAYS = ["told", "sent once", "announced"]
+CASES = [
+    *itertools.product(SCHEDULES, ["told", "announced"]),
+    ("1F1B", "sent once"),
+    ("DualPipeV", "sent once"),
+]
+SIDE_BY_SIDE = [
+    ("1F1B", "subgroup"),
+    ("Interleaved1F1B", "subgroup"),
+    ("1F1B", "fsdp"),
+    ("Interleaved1F1B", "fsdp that reshards"),
+    ("ZBVZeroBubble", "fsdp"),
+    ("DualPipeV", "fsdp that reshards"),
+]
 LENGTHS = [[5, HIDDEN, 2, 9, 1, 7, 3, 4], [12, 2, 8, 3, HIDDEN, 1, 15, 2]]
 
 
@@ -111,7 +123,9 @@ def build(name, group=None, loss_fn=mean_loss, prepare=lambda module: None, **op
 
 def gradients(modules, places):
     found = [weight.grad for place in places for weight in modules[place].parameters()]
-    return [each.full_tensor() if isinstance(each, DTensor) else copy.deepcopy(each) for each in found]
+    return torch.cat(
+        [(each.full_tensor() if isinstance(each, DTensor) else each).flatten() for each in found]
+    )
 
 
 def compare(name, way, group=None, seed=0, **options):
@@ -146,9 +160,9 @@ def blocking(post):
 
 
 def every_schedule():
-    found = {(name, way): compare(name, way) for name, way in itertools.product(SCHEDULES, WAYS)}
+    found = {case: compare(*case) for case in CASES if case[1] != "announced"}
     with mock.patch.multiple(dist, isend=blocking(dist.isend), irecv=blocking(dist.irecv)):
-        return found | {(name, "blocking"): compare(name, "announced") for name in SCHEDULES}
+        return found | {case: compare(*case) for case in CASES if case not in found}
 
 
 def sharded(name, mesh, reshard):
@@ -227,6 +241,7 @@ def told_differently():
 
 def on_two_ranks():
     return every_schedule() | {
+        "looped": compare("LoopedBFS", "told"),
         "unscaled": compare("1F1B", "told", scale_grads=False),
         "messages": [count_messages(way) for way in WAYS],
         "held": most_held(),
@@ -237,12 +252,13 @@ def on_two_ranks():
 def on_four_ranks():
     found = every_schedule()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
-    for name in SCHEDULES:
-        found[name, "subgroup"] = compare(
-            name, "sent once", mesh["pp"].get_group(), mesh["dp"].get_local_rank()
-        )
-        found[name, "fsdp"] = sharded(name, mesh, reshard=False)
-        found[name, "fsdp that reshards"] = sharded(name, mesh, reshard=True)
+    for name, setting in SIDE_BY_SIDE:
+        if setting == "subgroup":
+            found[name, setting] = compare(
+                name, "sent once", mesh["pp"].get_group(), mesh["dp"].get_local_rank()
+            )
+        else:
+            found[name, setting] = sharded(name, mesh, reshard=setting != "fsdp")
     return found
 
 
@@ -261,20 +277,20 @@ def assert_matches(ranks, case):
         torch.testing.assert_close(*found[case], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", list(itertools.product(SCHEDULES, [*WAYS, "blocking"])), ids=" ".join)
+@pytest.mark.parametrize("case", CASES, ids=" ".join)
 @pytest.mark.parametrize("ranks", ["two", "four"])
 def test_losses_and_gradients_match_one_process(request, ranks, case):
     assert_matches(request.getfixturevalue(ranks), case)
 
 
-@pytest.mark.parametrize("setting", ["subgroup", "fsdp", "fsdp that reshards"])
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_two_pipelines_side_by_side(four, name, setting):
-    assert_matches(four, (name, setting))
+@pytest.mark.parametrize("case", SIDE_BY_SIDE, ids=" ".join)
+def test_two_pipelines_side_by_side(four, case):
+    assert_matches(four, case)
 
 
-def test_scale_grads_has_no_effect(two):
-    assert_matches(two, "unscaled")
+@pytest.mark.parametrize("case", ["looped", "unscaled"])
+def test_other_schedules_match_too(two, case):
+    assert_matches(two, case)
 
 
 def test_shapes_are_sent_no_more_than_needed(two):

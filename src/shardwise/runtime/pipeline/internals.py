@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup
 
 from shardwise.errors import InputError
 from shardwise.runtime.pipeline.order import Action, Kind, Orders, one_stage_orders
 
 _BOOKKEEPING = ("UNSHARD", "RESHARD", "REDUCE_GRAD")
+_LEFT_OPERANDS = {"MmBackward0": "self", "AddmmBackward0": "mat1"}
+_RELABELLINGS = ("TBackward0", "ToCopyBackward0", "_ToTorchTensorBackward")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -88,3 +91,29 @@ def _actions(order: Any) -> Iterator[Action]:
             yield Action(Kind(name), action.stage_index, action.microbatch_index)
         elif name not in _BOOKKEEPING:
             raise InputError(f"The schedule has an action that VariableLengthPipeline cannot run: {action}.")
+
+
+def left_operand(node: Node) -> Tensor | None:
+    """Of a plain matrix product, if both operands need gradients and no hook has packed this one away."""
+    name = _LEFT_OPERANDS.get(node.name())
+    if name is None or any(child is None for child, _ in node.next_functions[-2:]):
+        return None
+    saved = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(saved, "unpack_hook", True) is not None or getattr(node, "_saved_alpha", 1) != 1:
+        return None
+    operand: Tensor = getattr(node, f"_saved_{name}")
+    return operand.detach() if operand.is_floating_point() else None
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    return node.variable if node.name().endswith("AccumulateGrad") else None  # type: ignore[attr-defined]
+
+
+def only_relabels(node: Node) -> bool:
+    """Transposes, casts and unwraps need no saved tensor, so they can run long after the rest."""
+    return node.name() in _RELABELLINGS
+
+
+def is_reentrant(node: Node) -> bool:
+    """Reentrant recomputation refuses a backward pass that leaves any weight out."""
+    return node.name() == "CheckpointFunctionBackward"

@@ -13,6 +13,8 @@ from shardwise.runtime.features import nested
 from shardwise.runtime.pipeline.internals import Schedule
 from shardwise.runtime.pipeline.order import Action, Kind, Transfer, stage_ranks
 from shardwise.runtime.pipeline.shapes import Shapes, as_tensors, check, decode, encode, shapes_of
+from shardwise.runtime.pipeline.sharding import weights_that_can_wait
+from shardwise.runtime.pipeline.split_backward import backward_input
 from shardwise.runtime.pipeline.wire import Message, Wire
 
 Place = tuple[int, int]  # a stage and a micro-batch
@@ -113,14 +115,14 @@ class Passes:
         self._confirm(leave=_UNCONFIRMED - 1)
         seeds = [seed for seed, each in zip(seeds, outputs, strict=True) if each.requires_grad]
         outputs = [each for each in outputs if each.requires_grad]
-        torch.autograd.backward(outputs, seeds)
-        gradients = [each.grad for each in inputs]
         if split:
-            self._deferred[stage, index] = lambda: None
+            weights = weights_that_can_wait(self._schedule.stages[stage].module)
+            self._deferred[stage, index] = backward_input(outputs, seeds, weights)
+        else:
+            torch.autograd.backward(outputs, seeds)
         if stage:
             self._outbox[Transfer(stage, stage - 1, index)] = [
-                torch.zeros_like(each) if gradient is None else gradient
-                for each, gradient in zip(inputs, gradients, strict=True)
+                torch.zeros_like(each) if each.grad is None else each.grad for each in inputs
             ]
 
     def _transfer(self, transfer: Transfer) -> None:

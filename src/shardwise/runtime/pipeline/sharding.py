@@ -28,3 +28,13 @@ def reduced_once(modules: Sequence[nn.Module]) -> Iterator[None]:
         for unit in root.modules():
             if isinstance(unit, FSDPModule):
                 unit.reshard()
+
+
+def weights_that_can_wait(module: nn.Module) -> list[nn.Parameter]:
+    """Units with no root above them reduce in each backward pass, and would miss a later gradient."""
+    from torch.distributed.fsdp import FSDPModule
+
+    rootless = not isinstance(module, FSDPModule) and any(
+        isinstance(each, FSDPModule) for each in module.modules()
+    )
+    return [] if rootless else list(module.parameters())
