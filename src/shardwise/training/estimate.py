@@ -108,6 +108,7 @@ class Estimate:
     lengths: str | None = None
     variable_seq_lengths: bool = False
     padding: Padding | None = None
+    timed_by: str = "model"  # or "run" or "cut-down run", in a search that measures
     days: float | None = None
     cost: float | None = None
     notes: tuple[str, ...] = ()
