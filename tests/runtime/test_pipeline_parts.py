@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import InputError
@@ -102,6 +103,30 @@ def test_a_step_with_no_valid_target_has_zero_loss_and_gradients():
     ignored = [torch.full_like(each, -100) for each in TARGETS]
     assert VariableLengthPipeline(schedule_of(list(model))).step(INPUTS, ignored) == 0
     assert not any(weight.grad.any() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("kind", ["InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"])
+def test_deferred_gradients_add_up_in_fsdps_reduce_dtype(kind):
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), [torch.randn_like(x) for x in INPUTS]
+    found = []
+    for each in (kind, "Interleaved1F1B"):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        modules = [fully_shard(module, mp_policy=policy) for module in copy.deepcopy(model)]
+        VariableLengthPipeline(schedule_of(modules, kind=each)).step(inputs, TARGETS)
+        found.append([weight.grad.to_local() for module in modules for weight in module.parameters()])
+    torch.testing.assert_close(*found)
+
+
+def test_weights_that_only_ever_wait_are_reduced_with_the_rest():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    modules = [fully_shard(nn.Linear(4, 4), mp_policy=policy) for _ in range(2)]
+    schedule = schedule_of(modules, kind="ZBVZeroBubble")
+    schedule.pipeline_order[0] = sorted(
+        filter(None, schedule.pipeline_order[0]), key=lambda each: "W" in str(each)
+    )
+    VariableLengthPipeline(schedule).step(INPUTS, TARGETS)
+    assert modules[1].weight.grad.to_local().any()
 
 
 def test_pytorch_has_the_internals_that_are_read():

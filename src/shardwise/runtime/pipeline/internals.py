@@ -21,6 +21,7 @@ _RELABELLINGS = ("TBackward0", "ToCopyBackward0", "_ToTorchTensorBackward")
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Stage:
     module: nn.Module
+    settle_gradients: Callable[[], None]  # what FSDP does after a backward pass, such as widening them
     reduce_gradients: Callable[[], None]  # across FSDP's ranks, without scaling them
 
 
@@ -70,6 +71,7 @@ def read_schedule(schedule: Any) -> Schedule:
 
 
 def _stage(stage: Any) -> Stage:
+    from torch.distributed.fsdp import FSDPModule
     from torch.distributed.pipelining import PipelineStage
 
     name = f"Stage {stage.stage_index}"
@@ -79,7 +81,12 @@ def _stage(stage: Any) -> Stage:
         raise InputError(f"{name} uses DistributedDataParallel, which is not supported; use fully_shard.")
     if stage.dw_builder is not None:
         raise InputError(f"{name} has a dw_builder, which is not supported.")
-    return Stage(module=stage.submod, reduce_gradients=partial(stage.perform_reduce_grad, 1))
+    state = stage.submod._get_fsdp_state() if isinstance(stage.submod, FSDPModule) else None
+    return Stage(
+        module=stage.submod,
+        settle_gradients=state._root_post_backward_final_callback if state else lambda: None,
+        reduce_gradients=partial(stage.perform_reduce_grad, 1),
+    )
 
 
 def _actions(order: Any) -> Iterator[Action]:

@@ -64,6 +64,7 @@ class Passes:
                 self._schedule.stages[item.stage].reduce_gradients()
             elif item.kind is Kind.BACKWARD_WEIGHT:
                 self._deferred.pop((item.stage, item.micro_batch))()
+                self._schedule.stages[item.stage].settle_gradients()
             else:
                 self._backward(item.stage, item.micro_batch, split=item.kind is Kind.BACKWARD_INPUT)
         self._confirm(leave=0)
