@@ -16,7 +16,7 @@ _FSDP_CHECKPOINTS = ("fsdp_dtensor", "torch_dcp")
 
 def is_replaced(name: str) -> bool:
     """Whether the plan states afresh what the flag stood for."""
-    return name in roles.LAYOUT or name in roles.VOCABULARY or roles.is_model(name)
+    return name in roles.LAYOUT or name in roles.VOCABULARY or name in roles.SEARCH or roles.is_model(name)
 
 
 def carried_flags(job: Job, layout: Layout, script: Script, old: Flags) -> Flags:

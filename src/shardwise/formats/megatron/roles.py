@@ -105,6 +105,11 @@ VARIANTS = _MINDSPEED_VARIANTS | _names("""
     torch-fsdp2-no-reshard-after-forward use-torch-fsdp2
 """)
 BATCH_RAMPS = _names("rampup-batch-size step-batch-size-schedule")
+# MindSpeed's search, and the cluster that it profiles on. They are no part of a training run.
+AUTO_SETTINGS = _names("""
+    auto-settings auto-settings-log-level auto-settings-ranks auto-settings-type auto-settings-work-dir
+""")
+SEARCH = AUTO_SETTINGS | _names("master-addr master-port nnodes node-rank nproc-per-node target-nnodes")
 # Megatron no longer has these.
 RETIRED = _names("""
     DDP-impl data-impl log-batch-size-to-tensorboard log-learning-rate-to-tensorboard
@@ -241,7 +246,7 @@ _NEUTRAL = re.compile(
     )(-.*)?""",
     re.VERBOSE,
 )
-_READ = SHAPE | DEPTH | VOCABULARY | LAYOUT | VARIANTS | BATCH_RAMPS | RETIRED
+_READ = SHAPE | DEPTH | VOCABULARY | LAYOUT | VARIANTS | BATCH_RAMPS | RETIRED | SEARCH
 
 
 def refused(name: str) -> str | None:

@@ -1,15 +1,16 @@
 """A launch script as a model and settings."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardwise.errors import InputError
+from shardwise.formats.megatron.auto_settings import read_auto_settings, target_cluster
 from shardwise.formats.megatron.caveats import caveats
 from shardwise.formats.megatron.flags import Flags, UnknownValueError, unknown
 from shardwise.formats.megatron.read_layout import read_settings, supplied
 from shardwise.formats.megatron.read_model import has_model, read_model, read_vocabulary, refuse_unpriced
-from shardwise.formats.shell import Launch, Unknown, read_launch
+from shardwise.formats.shell import Launch, Start, Unknown, read_launch
 from shardwise.models.architecture import Model
 from shardwise.training.explain import NEEDS_LENGTHS
 from shardwise.training.settings import Settings
@@ -23,6 +24,8 @@ class Script:
     settings: Settings  # what it states, with Megatron's defaults for the rest of the layout
     flags: PlainFlags  # all of them, as spelt; `script_from_flags` reads them again
     notes: tuple[str, ...]
+    auto_settings: Mapping[str, object] = field(default_factory=dict)  # search, work_dir, probe_devices
+    start: Start | None = field(default=None, compare=False)  # None where there are only flags
 
 
 def read_script(path: Path, given: Mapping[str, object], with_model: bool = True) -> Script:
@@ -36,8 +39,7 @@ def read_script(path: Path, given: Mapping[str, object], with_model: bool = True
         (name, tuple(unknown(word.text) if isinstance(word, Unknown) else word for word in words))
         for name, words in launch.flags
     )
-    cluster, notes = _cluster(launch, given)
-    return _script(plain, str(path), given, with_model, cluster, [*launch.notes, *notes])
+    return _script(plain, str(path), given, with_model, launch)
 
 
 def script_from_flags(
@@ -47,7 +49,7 @@ def script_from_flags(
     with_model: bool = True,
 ) -> Script:
     """As `read_script`, from the flags of an earlier reading. `name` stands for the file."""
-    return _script(tuple((flag, tuple(words)) for flag, words in flags), name, given, with_model, {}, [])
+    return _script(tuple((flag, tuple(words)) for flag, words in flags), name, given, with_model, None)
 
 
 def _script(
@@ -55,10 +57,13 @@ def _script(
     source: str,
     given: Mapping[str, object],
     with_model: bool,
-    cluster: Mapping[str, int],
-    notes: Sequence[str],
+    launch: Launch | None,
 ) -> Script:
     flags = Flags.of(plain, source)
+    launched, uncounted = _cluster(launch, given) if launch else ({}, [])
+    auto_settings, unread = read_auto_settings(flags, launched)
+    cluster = target_cluster(flags, launched, given)
+    notes = (*(launch.notes if launch else ()), *(() if "devices" in cluster else uncounted), *unread)
     try:
         model, assumed = _model(flags, given)
     except InputError as error:
@@ -71,7 +76,14 @@ def _script(
     all_notes = (*notes, *(assumed if with_model else ()), *caveats(flags, settings))
     if given.get("variable_seq_lengths", settings.get("variable_seq_lengths")) and not given.get("lengths"):
         all_notes += (NEEDS_LENGTHS,)
-    return Script(model=model, settings=settings, flags=plain, notes=all_notes)
+    return Script(
+        model=model,
+        settings=settings,
+        flags=plain,
+        notes=all_notes,
+        auto_settings=auto_settings,
+        start=launch.start if launch else None,
+    )
 
 
 def _model(flags: Flags, given: Mapping[str, object]) -> tuple[Model | None, list[str]]:

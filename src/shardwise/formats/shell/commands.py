@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from shardwise.errors import InputError
@@ -9,15 +10,16 @@ from shardwise.formats.shell import conditions
 from shardwise.formats.shell.arithmetic import evaluate
 from shardwise.formats.shell.conditions import Status
 from shardwise.formats.shell.expansion import assign, calculate, fields, string
-from shardwise.formats.shell.launcher import find_training, shell_call
+from shardwise.formats.shell.launcher import Command, find_training, shell_call
 from shardwise.formats.shell.scanner import ASSIGNMENT
 from shardwise.formats.shell.source import Source, read_source
+from shardwise.formats.shell.start import OWN_FOLDER
 from shardwise.formats.shell.state import FLAG, MARK, State, Variables, array
 from shardwise.formats.shell.statements import Flow, Jump
 
 _DECLARING = {"export", "declare", "typeset", "local", "readonly"}
 _SUCCEEDING = {":", "true", "echo", "printf", "cd", "pushd", "popd", "mkdir", "touch", "ulimit"}
-_OWN_FOLDER = re.compile(r"(?!.*dirname.*dirname|.*\.\.).*dirname.*(\$\{?0|BASH_SOURCE).*")
+_FOLDERS = "."  # an array of each `cd` so far, kept among the variables so that a subshell restores it
 
 
 class Interpreter(Flow):
@@ -125,6 +127,8 @@ class Interpreter(Flow):
                 return None
             case "printf" if arguments[:1] == ["-v"]:
                 self._forget(name, arguments[1:2])
+            case "cd" if arguments:
+                state.assign(_FOLDERS, arguments[-1], str(len(state.variables.get(_FOLDERS, ()))))
             case "false":
                 return False
             case _ if name not in _SUCCEEDING:
@@ -142,13 +146,15 @@ class Interpreter(Flow):
                 "look for a missing backslash before them."
             )
         elif command := find_training([*self._wrappers, *argv], self.line, self.state):
-            self.commands.append(command)
+            self.commands.append(self._placed(command))
         elif call := shell_call(argv):
             before, inline, (target, *arguments) = call
             outer, self._wrappers = self._wrappers, self._wrappers + before
             with self._subshell():
                 if "*" not in (exported := self.state.exported):
-                    self.state.variables = {k: v for k, v in self.state.variables.items() if k in exported}
+                    self.state.variables = {
+                        k: v for k, v in self.state.variables.items() if k in exported or k == _FOLDERS
+                    }
                 for word in filter(ASSIGNMENT.match, before):
                     self.state.assign(*word.split("=", 1))
                 self.state.variables["@"] = array(arguments[inline:])
@@ -156,6 +162,17 @@ class Interpreter(Flow):
                     self._enter(script)
             self._wrappers = outer
         return None
+
+    def _placed(self, command: Command) -> Command:
+        variables, exported = self.state.variables, self.state.exported
+        self.state.spend(chars=len(variables))
+        environment = {
+            name: value["0"]
+            for name, value in variables.items()
+            if "0" in value and name.isidentifier() and (name in exported or "*" in exported)
+        }
+        environment |= dict(word.split("=", 1) for word in command.wrappers if re.match(r"\w+=", word))
+        return replace(command, environment=environment, folders=tuple(variables.get(_FOLDERS, {}).values()))
 
     def _include(self, target: str, arguments: list[str]) -> Status:
         if not (source := self._find(target)):
@@ -175,7 +192,7 @@ class Interpreter(Flow):
 
     def _find(self, target: str) -> Source | None:
         """The script at a path relative to this one, which may start with `$(dirname "$0")`."""
-        if MARK.match(target) and _OWN_FOLDER.match(self.state.gaps(target)[0].text[:200]):
+        if MARK.match(target) and OWN_FOLDER.match(self.state.gaps(target)[0].text[:200]):
             target = "." + target[1:]
         path = self._source.path.parent / target
         if MARK.search(target) or Path(target).is_absolute() or not os.path.isfile(path):  # noqa: PTH113

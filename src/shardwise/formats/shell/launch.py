@@ -1,7 +1,7 @@
 """The training command of a launch script or a flag list."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from shardwise.errors import InputError
@@ -10,6 +10,7 @@ from shardwise.formats.shell.expansion import fields
 from shardwise.formats.shell.launcher import batch_options, cluster_size, slurm_variables, split_flags
 from shardwise.formats.shell.scanner import BLANKS, skip_space, word_end
 from shardwise.formats.shell.source import Source, read_source, restore_placeholders
+from shardwise.formats.shell.start import Start, start_of
 from shardwise.formats.shell.state import FLAG, MAX_NESTING, Gap, ScriptError, State
 
 MAX_QUOTED_CHARS = 200
@@ -28,6 +29,7 @@ class Launch:
     nodes: int | Unknown | None  # None: the file does not say
     devices_per_node: int | Unknown | None
     notes: tuple[str, ...]  # sentences on what could not be read, and may have hidden or changed flags
+    start: Start | None = field(default=None, compare=False)  # None for a list of flags
 
 
 def read_launch(path: Path) -> Launch:
@@ -88,7 +90,8 @@ def _read_script(source: Source, state: State) -> Launch:
             f"The script has several different training commands; the one at line {command.line} is read, "
             f"and another runs {where}."
         )
-    return _launch(command.arguments, size, reader.notes, state)
+    launch = _launch(command.arguments, size, reader.notes, state)
+    return replace(launch, start=start_of(command, source.path, state))
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """Takes a command apart: wrappers and launchers, the program, its flags, and the size of the cluster."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwise.formats.shell.state import FLAG, MARK, State
 
@@ -28,9 +28,12 @@ _MEANINGS = {
 class Command:
     wrappers: list[str]  # `srun` and the like, with their options
     launcher: list[str]  # `torchrun` and the like, with theirs; empty for plain `python`
+    program: str
     arguments: list[str]
     line: int
     rank: tuple[bool, ...]  # the signs that it trains, strongest first
+    environment: dict[str, str] = field(default_factory=dict)  # what is exported to it
+    folders: tuple[str, ...] = ()  # each `cd` before it
 
 
 def find_training(argv: list[str], line: int, state: State) -> Command | None:
@@ -64,7 +67,7 @@ def find_training(argv: list[str], line: int, state: State) -> Command | None:
     if not runners and entry and MARK.search(argv[0]):
         launcher = 1  # its name is not known, but its options may be
     start = entry if launcher is None else launcher
-    return Command(argv[:start], argv[start:entry], argv[entry + 1 :], line, rank)
+    return Command(argv[:start], argv[start:entry], argv[entry], argv[entry + 1 :], line, rank)
 
 
 def _is_operand(word: str, previous: str, state: State) -> bool:

@@ -1,0 +1,59 @@
+"""The step times, memory reports and failures in a training log, whatever a launcher puts before them."""
+
+import re
+from dataclasses import dataclass
+from statistics import median
+
+_NUMBER = r"(\d{1,15}(?:\.\d+)?(?:[eE][-+]?\d{1,2})?)"
+_STEP = re.compile(
+    r"iteration\s+(\d{1,12})\s*/\s*\d+\s*\|[^\n]{0,400}?elapsed time per iteration \(ms\):\s*"
+    rf"{_NUMBER}\s*\|(?:[^\n]{{0,400}}?global batch size:\s*(\d{{1,12}})\s*\|)?"
+)
+_MEMORY = re.compile(
+    r"\[Rank (\d{1,9})\]\s+\(after (\d{1,12}) iterations\)\s+memory \(MB\)[^\n]{0,100}?"
+    rf"max allocated:\s*{_NUMBER}\s*\|"
+)
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(?:CUDA|HIP|NPU)(?: error:)? out of memory")
+_ERROR = re.compile(r"\b(?:[A-Z]\w{0,60}(?:Error|Exception)|error): [^\n]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    iteration: int
+    time_s: float  # the mean since the line before
+    global_batch: int | None
+
+
+def steps(text: str) -> list[Step]:
+    """In order, and once each, however many ranks printed them."""
+    found = {
+        int(match[1]): Step(int(match[1]), float(match[2]) / 1000, int(match[3]) if match[3] else None)
+        for match in _STEP.finditer(text)
+    }
+    return [found[iteration] for iteration in sorted(found) if found[iteration].time_s > 0]
+
+
+def median_time_s(timed: list[Step]) -> float:
+    return median(step.time_s for step in timed)
+
+
+def peaks_gib(text: str, after: int = 0) -> dict[int, float]:
+    """The most that each rank had allocated, by its reports after that iteration."""
+    peaks: dict[int, float] = {}
+    for rank, iteration, mebibytes in _MEMORY.findall(text):
+        if int(iteration) > after and float(mebibytes) > 0:
+            peaks[int(rank)] = max(peaks.get(int(rank), 0), float(mebibytes) / 1024)
+    return peaks
+
+
+def out_of_memory(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))
+
+
+def first_error(text: str) -> str:
+    """The first exception that ended a process, or failing that the last line that reads like one."""
+    if (traceback := text.find("Traceback (most recent call last)")) >= 0:
+        errors = _ERROR.findall(text, traceback)[:1]
+    else:
+        errors = _ERROR.findall(text)
+    return errors[-1].strip()[:300] if errors else ""
