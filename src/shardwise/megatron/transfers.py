@@ -1,12 +1,12 @@
 """What pipeline neighbours send each other when lengths vary."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.pipeline_parallel import p2p_communication
 
 from shardwise.errors import InputError
 
@@ -40,8 +40,8 @@ def shapes_method(
     recv_next: bool,
 ) -> _Shapes:
     """`P2PCommunicator._communicate_shapes`, from Megatron-Core 0.14."""
-    messages = _messages(tensor_send_next, tensor_send_prev, recv_prev, recv_next)
-    return _exchange(messages, self.config, self.pp_group, self.prev_rank, self.next_rank)
+    sent, wanted = (tensor_send_next, tensor_send_prev), (recv_prev, recv_next)
+    return _exchange(sent, wanted, self.config, self.pp_group, (self.prev_rank, self.next_rank))
 
 
 def shapes_function(
@@ -58,42 +58,60 @@ def shapes_function(
             "--variable-seq-lengths needs each rank in one pipeline: "
             "give the encoder and the decoder the same tensor-parallel size"
         )
-    return _exchange(
-        _messages(tensor_send_next, tensor_send_prev, recv_prev, recv_next),
-        config,
-        group,
+    neighbours = (
         parallel_state.get_pipeline_model_parallel_prev_rank(),
         parallel_state.get_pipeline_model_parallel_next_rank(),
     )
-
-
-def _messages(
-    send_next: torch.Tensor | None, send_prev: torch.Tensor | None, recv_prev: bool, recv_next: bool
-) -> dict[str, torch.Tensor | None]:
-    return {
-        "tensor_send_next": None if send_next is None else _encode(send_next.shape),
-        "tensor_send_prev": None if send_prev is None else _encode(send_prev.shape),
-        "tensor_recv_prev": _encode(()) if recv_prev else None,
-        "tensor_recv_next": _encode(()) if recv_next else None,
-    }
+    return _exchange((tensor_send_next, tensor_send_prev), (recv_prev, recv_next), config, group, neighbours)
 
 
 def _exchange(
-    messages: dict[str, torch.Tensor | None], config: Any, group: Any, prev_rank: int, next_rank: int
+    sent: Sequence[torch.Tensor | None],
+    wanted: Sequence[bool],
+    config: Any,
+    group: Any,
+    neighbours: Sequence[int],
 ) -> _Shapes:
-    """The shapes that come from the previous and the next stage.
+    """The shapes that come from the previous and the next stage. Each pair has the forward direction first.
 
-    They go as one batch however the tensors go, as Megatron's own do: its unbatched transfers use the
-    world's group at two stages.
+    Shapes go as one batch however the tensors go: Megatron's unbatched transfers use the world's group at
+    two stages.
     """
+    outgoing = [None if tensor is None else _encode(tensor.shape) for tensor in sent]
+    incoming = [_encode(()) if wants else None for wants in wanted]
     if config.use_ring_exchange_p2p:
-        torch.distributed.ring_exchange(**messages, group=group)  # type: ignore[attr-defined]
+        dist.ring_exchange(  # type: ignore[attr-defined]
+            tensor_send_next=outgoing[0],
+            tensor_send_prev=outgoing[1],
+            tensor_recv_prev=incoming[0],
+            tensor_recv_next=incoming[1],
+            group=group,
+        )
     else:
-        for request in p2p_communication._batched_p2p_ops(
-            **messages, group=group, prev_pipeline_rank=prev_rank, next_pipeline_rank=next_rank
-        ):
-            request.wait()
-    return _decode(messages["tensor_recv_prev"]), _decode(messages["tensor_recv_next"])
+        moves = [(dist.isend, outgoing, neighbours[::-1]), (dist.irecv, incoming, neighbours)]
+        operations = [
+            dist.P2POp(move, message, peer, group)
+            for move, messages, peers in moves
+            for message, peer in zip(messages, peers, strict=True)
+            if message is not None
+        ]
+        _run(operations, [tensor for tensor in sent if tensor is not None])
+    return _decode(incoming[0]), _decode(incoming[1])
+
+
+def _run(operations: list[dist.P2POp], described: list[torch.Tensor]) -> None:
+    """Waits for the receives only. The sends come first, one for each of the `described` tensors.
+
+    A neighbour may take our shape only after we take its tensor, as when interleaving as many micro-batches
+    as stages. A send must stay alive, so its tensor keeps it: that is delivered after its shape.
+    """
+    requests = dist.batch_isend_irecv(operations) if operations else []
+    if len(requests) == len(operations):  # otherwise the backend has fused them
+        sends, requests = requests[: len(described)], requests[len(described) :]
+        for tensor in described:
+            vars(tensor)["_shape_sends"] = sends
+    for request in requests:
+        request.wait()
 
 
 def _encode(shape: tuple[int, ...]) -> torch.Tensor:
