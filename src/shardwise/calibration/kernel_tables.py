@@ -54,10 +54,10 @@ class Cells(TypedDict, total=False):
     source: Annotated[str, Field(max_length=1000)]
 
 
-_MATMUL = ("kernel_floor_s", "memory_efficiency", "matmul_efficiency", "matmul_fill", "matmul_ramp")
-_ATTENTION = ("attention_efficiency", "attention_floor_s", "attention_fill", "attention_ramp")
-_LINK = ("link_efficiency", "link_latency_s", "link_hop_s", "link_ramp", "switch_reduction")
-_NETWORK = ("network_efficiency", "network_latency_s", "network_hop_s")
+MATMUL = ("kernel_floor_s", "memory_efficiency", "matmul_efficiency", "matmul_fill", "matmul_ramp")
+ATTENTION = ("attention_efficiency", "attention_floor_s", "attention_fill", "attention_ramp")
+LINK = ("link_efficiency", "link_latency_s", "link_hop_s", "link_ramp", "switch_reduction")
+NETWORK = ("network_efficiency", "network_latency_s", "network_hop_s")
 _DTYPES = {"fp8_block": "fp8", "nvfp4": "fp4", "fp16": "bf16"}
 LASTING = ("training matmul", "grouped matmul", "training attention")  # timed under load, not in bursts
 
@@ -105,7 +105,7 @@ def matmul(row: Row) -> Observation | None:
         )
     if ELEMENT_BYTES[dtype] > 1:
         return _timed(
-            row, "matmul", _MATMUL, lambda each: Kernels(device, each).matmul_s(Matmul(m, n, k), dtype)
+            row, "matmul", MATMUL, lambda each: Kernels(device, each).matmul_s(Matmul(m, n, k), dtype)
         )
 
     def time_s(constants: Constants) -> float:
@@ -126,7 +126,7 @@ def attention(row: Row) -> Observation | None:
     if _dtype(row) != "bf16":
         return None
     if "phase" not in row:
-        return _timed(row, "attention", _ATTENTION, lambda each: Kernels(device, each).attention_s(kernel))
+        return _timed(row, "attention", ATTENTION, lambda each: Kernels(device, each).attention_s(kernel))
     price_s = Kernels.attention_backward_s if row["phase"] == "bwd" else Kernels.attention_s
     return _timed(
         row,
@@ -175,7 +175,7 @@ def collective(row: Row) -> Observation:
     return _timed(
         row,
         "link" if one_domain else "network",
-        _LINK if one_domain else (*_NETWORK, "link_efficiency"),
+        LINK if one_domain else (*NETWORK, "link_efficiency"),
         lambda constants: Collectives(cluster, constants).time_s(row["op"], row["size_bytes"], group),
     )
 

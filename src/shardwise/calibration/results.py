@@ -1,8 +1,10 @@
 """What calibrating reports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+
+from shardwise.training.plan import Plan
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,3 +31,52 @@ class Calibrated:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {"figures": list(map(asdict, self.figures)), "unpinned": self.unpinned, "notes": self.notes}
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One measurement, in seconds or as its kind says, with what was predicted before the fit and after."""
+
+    kind: str
+    name: str
+    measured: float
+    before: float
+    fitted: float
+
+    @property
+    def residual(self) -> float:
+        return self.fitted / self.measured - 1
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ProbeResult:
+    name: str
+    settings: Mapping[str, Any]  # of a job; a sweep has only the count of its `shapes`
+    status: str  # planned, done, out of memory or failed
+    cached: bool = False
+    error: str | None = None
+    log: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Profile:
+    """docs/profiling.md describes each field."""
+
+    device: str
+    probe_devices: int
+    probes: tuple[ProbeResult, ...]
+    dropped: tuple[tuple[str, str], ...]  # each one's name, and the reason
+    samples: tuple[Sample, ...] = ()
+    figures: tuple[Figure, ...] = ()
+    unpinned: tuple[str, ...] = ()
+    calibration: str | None = None  # the file that was written
+    plan: Plan | None = None
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return asdict(replace(self, plan=None)) | {
+            "plan": self.plan and self.plan.to_dict(),
+            "dropped": [{"name": name, "reason": reason} for name, reason in self.dropped],
+            "samples": [asdict(each) | {"residual": each.residual} for each in self.samples],
+        }

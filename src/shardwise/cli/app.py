@@ -16,7 +16,7 @@ from shardwise.cli.output import emit
 from shardwise.errors import InputError, RunError
 from shardwise.report.tables import devices_report, models_report
 from shardwise.serving.settings import ServeSettings
-from shardwise.training.settings import Settings
+from shardwise.training.measuring import SearchSettings
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(100_000)  # a search keeps many small objects alive, and none in a cycle
     try:
         app(
-            spell_switches(sys.argv[1:] if arguments is None else arguments, [Settings, ServeSettings]),
+            spell_switches(sys.argv[1:] if arguments is None else arguments, [SearchSettings, ServeSettings]),
             prog_name="shardwise",
         )
     except InputError as error:

@@ -10,13 +10,17 @@ import typer
 from shardwise import train
 from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs, with_settings
 from shardwise.cli.output import emit
+from shardwise.report.profile import probe_line, profile_report
 from shardwise.report.run import run_report, step_line
 from shardwise.report.tables import training_comparison_report
 from shardwise.report.training import estimate_report, plan_report
+from shardwise.training.measuring import ProfileSettings, SearchSettings
 from shardwise.training.run import RunSettings
-from shardwise.training.settings import PlanSettings, Settings
+from shardwise.training.settings import Settings
 
 app = typer.Typer(help="Plan a training job, and run it.", no_args_is_help=True)
+
+_REPEATABLE = ("device", "devices", "precision", "price_per_device_hour")
 
 From = Annotated[
     Path | None,
@@ -55,7 +59,7 @@ def estimate(
 
 
 @app.command()
-@with_settings(PlanSettings, repeatable=("device", "devices", "precision", "price_per_device_hour"))
+@with_settings(SearchSettings, _REPEATABLE)
 def plan(
     model: Model = None,
     from_file: From = None,
@@ -72,11 +76,39 @@ def plan(
     shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 \\
         --seq-len 8192 --global-batch 1024 --save out/
     """
-    result = train.plan(
-        model, from_file=from_file, features=features, calibration=calibration, save=save, **settings
-    )
-    emit(lambda: plan_report(result), result.to_dict if json else None, html)
+    files: Any = {"from_file": from_file, "features": features, "calibration": calibration, "save": save}
+    result = train.plan(model, **files, progress=_show_probe, **settings)
+    if _speaks():
+        emit(lambda: plan_report(result), result.to_dict if json else None, html)
     raise typer.Exit(0 if result.plans else 1)
+
+
+@app.command()
+@with_settings(ProfileSettings, _REPEATABLE)
+def profile(
+    model: Model = None,
+    from_file: From = None,
+    features: FeatureFile = None,
+    probes: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your own list of probes, in JSON.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the probes, and run none.")] = False,
+    save: Save = None,
+    calibration: CalibrationFile = None,
+    json: Json = False,
+    html: Html = None,
+    **settings: Any,
+) -> None:
+    """Measure cut-down jobs on the devices at hand, and write a calibration.
+
+    \b
+    shardwise train profile llama-3.1-70b --device local --devices 512 \\
+        --seq-len 8192 --global-batch 1024 --work-dir profile/
+    """
+    files: Any = {"from_file": from_file, "features": features, "calibration": calibration, "save": save}
+    result = train.profile(model, **files, probes=probes, dry_run=dry_run, progress=_show_probe, **settings)
+    if _speaks():
+        emit(lambda: profile_report(result), result.to_dict if json else None, html)
 
 
 @app.command()
@@ -94,13 +126,12 @@ def run(
     shardwise train run out/plan.yaml --steps 100 --data train.jsonl \\
         --weights HuggingFaceTB/SmolLM2-135M --checkpoint-dir checkpoints/
     """
-    speaks = os.environ.get("RANK", "0") == "0"
 
     def progress(step: train.Step) -> None:
         print(step_line(step), file=sys.stderr if json else sys.stdout, flush=True)
 
-    result = train.run(plan, calibration=calibration, progress=progress if speaks else None, **settings)
-    if speaks:
+    result = train.run(plan, calibration=calibration, progress=progress if _speaks() else None, **settings)
+    if _speaks():
         emit(lambda: run_report(result), result.to_dict if json else None, html)
 
 
@@ -120,3 +151,13 @@ def compare(
     """
     result = train.compare(runs, models=models, output=output, calibration=calibration)
     emit(lambda: training_comparison_report(result), result.to_dict if json else None, html)
+
+
+def _speaks() -> bool:
+    """Under torchrun, only the first rank does."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _show_probe(probe: train.ProbeResult, number: int, total: int) -> None:
+    if _speaks():
+        print(probe_line(probe, number, total), file=sys.stderr, flush=True)

@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from operator import attrgetter
+from typing import Literal, get_args
 
 from shardwise.costs.constants import Constants
 from shardwise.hardware.device import Cluster
 from shardwise.hardware.placement import Group
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
+
+OWN_CONSTANTS = {
+    name: tuple(f"{name}_{part}" for part in ("latency", "link", "network")) for name in get_args(Collective)
+}
+_OWN_FACTORS = {name: attrgetter(*constants) for name, constants in OWN_CONSTANTS.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +55,15 @@ class Collectives:
         if domains > 1 and collective != "send_recv":
             latency_s += constants.network_latency_s
         peers = 1 if collective == "send_recv" else local - 1
-        volume_s = size_bytes * max(link_share / self._link_rate(peers), network_share / self._network_rate)
-        return latency_s + volume_s + constants.link_ramp * math.sqrt(constants.link_latency_s * volume_s)
+        latency, link, network = _OWN_FACTORS[collective](constants)
+        volume_s = size_bytes * max(
+            link * link_share / self._link_rate(peers), network * network_share / self._network_rate
+        )
+        return (
+            latency * latency_s
+            + volume_s
+            + constants.link_ramp * math.sqrt(constants.link_latency_s * volume_s)
+        )
 
     def _link_rate(self, peers: int) -> float:
         device = self.cluster.device

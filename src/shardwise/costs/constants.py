@@ -55,6 +55,24 @@ class Constants:
     network_hop_s: float = _constant(6e-6, "common", 0.2)  # for each step from node to node
     host_link_efficiency: float = _constant(0.6, "device", 0.3, 1)  # while a node's devices all copy at once
 
+    # Each collective's latency, and its time for a byte on each tier, over what the above give. Only a
+    # profile moves these, since it times all of them on one cluster.
+    all_reduce_latency: float = _constant(1, "device", 0.5)
+    all_reduce_link: float = _constant(1, "device", 0.3)
+    all_reduce_network: float = _constant(1, "device", 0.3)
+    all_gather_latency: float = _constant(1, "device", 0.5)
+    all_gather_link: float = _constant(1, "device", 0.3)
+    all_gather_network: float = _constant(1, "device", 0.3)
+    reduce_scatter_latency: float = _constant(1, "device", 0.5)
+    reduce_scatter_link: float = _constant(1, "device", 0.3)
+    reduce_scatter_network: float = _constant(1, "device", 0.3)
+    all_to_all_latency: float = _constant(1, "device", 0.5)
+    all_to_all_link: float = _constant(1, "device", 0.3)
+    all_to_all_network: float = _constant(1, "device", 0.3)
+    send_recv_latency: float = _constant(1, "device", 0.5)
+    send_recv_link: float = _constant(1, "device", 0.3)
+    send_recv_network: float = _constant(1, "device", 0.3)
+
     # A training framework.
     launch_s: float = _constant(2.5e-5, "stack", 0.5)  # host time to issue one operator
     stream_excess: float = _constant(0.3, "stack", 0.8)  # small operators' bytes beyond the least possible
@@ -105,6 +123,22 @@ class Constants:
 
 FIELDS = {constant.name: constant for constant in fields(Constants)}
 
+# Factors for a class of device that none of the published runs covers. A core has no waves of tiles to
+# fill and no driver, and its ranks talk through sockets.
+_CLASS_PRIORS = {
+    "cpu": {
+        **dict.fromkeys(("matmul_fill", "attention_fill", "portable_attention", "attention_excess"), 0.005),
+        **dict.fromkeys(("runtime_gib", "communicator_gib", "cache_gib"), 0.2),
+        **dict.fromkeys(("link_latency_s", "link_hop_s"), 25),
+        **dict.fromkeys(("matmul_efficiency", "attention_efficiency", "memory_efficiency"), 0.6),
+        "matmul_ramp": 0.1,
+        "narrow_heads": 0.1,
+        "link_efficiency": 0.2,
+        "kernel_floor_s": 2,
+        "attention_floor_s": 10,
+    }
+}
+
 
 def scopes(device: Device, stack: str | None) -> dict[Owner, tuple[str, ...]]:
     """The scopes whose factors apply to each kind of constant, widest first."""
@@ -126,12 +160,14 @@ class Calibration:
 
     def unbounded(self, device: Device, stack: str | None) -> dict[str, float]:
         """Each constant's value, before it is held to its physical limit."""
-        chains, values = scopes(device, stack), {}
+        chains, priors, values = scopes(device, stack), _CLASS_PRIORS.get(device.device_class, {}), {}
         for name, constant in FIELDS.items():
             factors = (
                 self.factors.get(scope, {}).get(name, 1) for scope in chains[constant.metadata["owner"]]
             )
-            values[name] = math.prod(factors, start=self.common.get(name, getattr(_PRIORS, name)))
+            values[name] = math.prod(
+                factors, start=priors.get(name, 1) * self.common.get(name, getattr(_PRIORS, name))
+            )
         return values
 
     def constants(self, device: Device, stack: str | None) -> Constants:

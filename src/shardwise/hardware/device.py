@@ -41,6 +41,11 @@ class Device:
         """Power grows about as the clock to the power 2.5, since the voltage must rise with it."""
         return float(self.power_share**0.4)
 
+    @property
+    def attention_flops(self) -> float:
+        """In 16 bits. Where that arithmetic is only emulated, the kernel widens its inputs."""
+        return 1e12 * max(self.bf16_tflops, self.fp32_tflops or 0)
+
     def peak_flops(self, dtype: str) -> float:
         """Matrix FLOPs a second. Without a figure of its own, fp32 is taken as TF32: half of bf16."""
         tflops = {

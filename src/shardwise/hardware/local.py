@@ -14,7 +14,12 @@ LOCAL = "local"
 # Round figures that no core beats. They stay the same from call to call, and a calibration corrects them.
 _CPU_GHZ, _CORE_GB_PER_S = 4, 40
 _FLOPS_A_CYCLE = {"avx512f": 64, "avx2": 32, "": 32}
-_BF16_GAIN = {"amx_bf16": 16, "avx512_bf16": 2, "bf16": 2, "": 1}
+_BF16_GAIN = {
+    "amx_bf16": 16,
+    "avx512_bf16": 2,
+    "bf16": 2,
+    "": 1 / 16,
+}  # without one of these, bf16 is emulated
 
 
 def local_device(known: Iterable[Device]) -> Device:
@@ -61,6 +66,7 @@ def cpu_device() -> Device:
         hbm_gib=round(memory_gib / cpu_ranks(), 1),
         hbm_gb_per_s=_CORE_GB_PER_S,
         intra_node_gb_per_s=_CORE_GB_PER_S / 4,
+        inter_node_gb_per_s=25 / 8,
         host_link_gb_per_s=_CORE_GB_PER_S / 2,
         devices_per_node=cpu_ranks(),
     )

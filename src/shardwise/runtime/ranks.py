@@ -26,8 +26,8 @@ def under_torchrun() -> bool:
 
 
 @contextmanager
-def joined(timeout_s: float, address: str = "env://") -> Iterator[torch.device]:
-    """Join the other ranks, and give this one's device. No collective waits longer than `timeout_s`."""
+def joined(timeout_s: float, store: dist.Store | None = None) -> Iterator[torch.device]:
+    """Join the other ranks, at `store` or where torchrun says, and give this one's device."""
     kind, local_rank = device_kind(), int(os.environ.get("LOCAL_RANK", 0))
     if kind == "cpu":
         device = torch.device(kind)
@@ -43,10 +43,10 @@ def joined(timeout_s: float, address: str = "env://") -> Iterator[torch.device]:
         torch.set_float32_matmul_precision("high")  # TF32, as the planner assumes
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        address,
-        timedelta(seconds=timeout_s),
-        int(os.environ["WORLD_SIZE"]),
-        int(os.environ["RANK"]),
+        timeout=timedelta(seconds=timeout_s),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        rank=int(os.environ["RANK"]),
+        store=store,
     )
     yield device
     dist.barrier()

@@ -23,19 +23,30 @@ def _main(folder: Path, pipe: Connection) -> None:
 
 
 def _work(folder: Path, pipe: Connection) -> None:
+    import torch.distributed as dist
+
     from shardwise.runtime.ranks import joined
 
-    name, payloads, timeout_s = pickle.loads((folder / "work.pickle").read_bytes())
+    name, payloads, timeout_s, meeting = pickle.loads((folder / "work.pickle").read_bytes())
     function = pkgutil.resolve_name(name)
+    store: dist.Store
+    if meeting is None:
+        store = dist.FileStore(str(folder / "store"), -1)
+    else:  # the ranks' parents are torchrun's, perhaps on several machines
+        store = dist.PrefixStore(
+            meeting, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        )
 
     def tell(kind: str, value: Any) -> None:
         if os.environ["RANK"] == "0":
             pipe.send((kind, value))
 
-    with joined(timeout_s, (folder / "store").as_uri()) as device:
+    with joined(timeout_s, store) as device:
         for payload in payloads:
-            tell("started", None)
-            tell("done", function(payload, device, partial(tell, "progress")))
+            pipe.send(("started", None))
+            result = function(payload, device, partial(tell, "progress"))
+            dist.barrier()  # a result counts only if every rank got to the end
+            tell("done", result)
 
 
 def _end_with_parent() -> None:

@@ -72,7 +72,9 @@ class Machine:
         return self.kernels.stream_s(moved_bytes * (1 + self.constants.stream_excess), launches)
 
     def exposed_s(self, transfer_s: float, window_s: float) -> float:
-        return exposed_s(transfer_s, window_s, self.constants.overlap_cost)
+        """A CPU moves the bytes itself, so it hides nothing."""
+        hides = self.job.cluster.device.is_accelerator
+        return exposed_s(transfer_s, window_s, self.constants.overlap_cost) if hides else transfer_s
 
 
 def machine_for(job: Job, constants: Constants) -> Machine:
@@ -214,6 +216,8 @@ def _attention(
     age_years = max(0, NEWEST_YEAR - machine.job.year)
     slowdown = (1 + constants.attention_excess) * math.exp(constants.attention_ageing * age_years)
     slowdown *= 1 + constants.portable_attention * machine.job.framework.portable_attention
+    if layout.precision == "fp32":
+        slowdown *= machine.kernels.device.attention_flops / machine.kernels.device.peak_flops("fp32")
     forward_s = machine.kernels.attention_s(kernel, pieces) * slowdown
     backward_s = machine.kernels.attention_backward_s(kernel, pieces) * slowdown
     block.attention_s += forward_s + backward_s

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from operator import add
 from typing import NamedTuple
 
 from shardwise.costs.constants import NEWEST_YEAR
@@ -197,10 +198,10 @@ class LayerPricer:
         softmax = Stream(
             logits * (6 * FP32_BYTES + narrow * 4 * size + 2 * size), _LOSS_LAUNCHES * _LOSS_PARTS
         )
-        add = Stream(weights * (FP32_BYTES + narrow * (FP32_BYTES + size)), _LOSS_PARTS)
+        adding = Stream(weights * (FP32_BYTES + narrow * (FP32_BYTES + size)), _LOSS_PARTS)
         head = head_block(model, piece)[1]._replace(saved_bytes=0)
         pieces = self._end(layout, piece, [head])
-        small_s = sum(self._machine.stream_s(*kernel) for kernel in (softmax, add))
+        small_s = sum(self._machine.stream_s(*kernel) for kernel in (softmax, adding))
         pieces = pieces._replace(
             forward_s=pieces.work_s + small_s, backward_s=0, weight_grad_s=0, small_s=small_s
         )
@@ -230,8 +231,9 @@ class LayerPricer:
         one, other = blocks if len(blocks) == 2 else (blocks[0], Block())
         launch_s = self._machine.constants.launch_s
         out_s, back_s = one.forward_s + other.forward_s, one.backward_s + other.backward_s
-        forward_s = soft_max(out_s, launch_s * (one.forward_launches + other.forward_launches))
-        backward_s = soft_max(back_s, launch_s * (one.backward_launches + other.backward_launches))
+        beside = soft_max if self._machine.kernels.device.is_accelerator else add  # a CPU is its own host
+        forward_s = beside(out_s, launch_s * (one.forward_launches + other.forward_launches))
+        backward_s = beside(back_s, launch_s * (one.backward_launches + other.backward_launches))
         saved_bytes = one.saved_bytes + other.saved_bytes
         selective_s = full_s = 0.0
         selective_bytes = full_bytes = saved_bytes

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardwise.formats.features import read_features
 from shardwise.runtime.trainer.data import Synthetic
-from shardwise.runtime.trainer.limits import refusal
+from shardwise.training.limits import refusal
 from shardwise.runtime.trainer.optimizer import Optimizer
 from shardwise.runtime.trainer.replica import Replica
 from shardwise.runtime.trainer.task import Task

@@ -32,7 +32,7 @@ def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> M
     allocated_bytes = 0
     for number in range(len(losses) + 1, task.steps + 1):
         # On a CPU, following memory is slow, so only the warm-up does.
-        follows = device.type != "cpu" or len(steps) < WARM_UP_STEPS
+        follows = device.type != "cpu" or len(steps) < (WARM_UP_STEPS if task.job.uneven else 1)
         before_bytes = held_bytes(device) if follows else 0
         with peak_memory(device) if follows else nullcontext() as peak:
             steps.append(_step(task, replica, optimizer, number))
@@ -62,7 +62,7 @@ def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> M
 
 def _states(replica: Replica, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """What a checkpoint holds; and the head's copy of a tied embedding, under the embedding's names."""
-    stored, copy = replica.stored(), {}
+    stored, copy = replica.stored(), dict[str, Tensor]()
     for name in replica.weights:
         if name in stored:
             stored |= optimizer.state(name, name)

@@ -1,8 +1,10 @@
 """A layout's ranks as device meshes, in the order that the planner places them."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardwise.training.layout import Layout
@@ -20,10 +22,15 @@ class Meshes:
     expert_fsdp: DeviceMesh
 
 
+@cache
+def mesh_of(kind: str, world: object, **sizes: int) -> DeviceMesh:
+    """Remembered for each world, since a group keeps its threads and buffers for as long as that lasts."""
+    return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
 def build_meshes(layout: Layout, device: torch.device) -> Meshes:
     def grid(**sizes: int) -> DeviceMesh:
-        sizes = {"pp": layout.pp, **sizes}
-        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return mesh_of(device.type, dist.group.WORLD, pp=layout.pp, **sizes)
 
     def fsdp(mesh: DeviceMesh) -> DeviceMesh:
         return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]

@@ -10,11 +10,11 @@ from shardwise.formats.features import Features, read_features
 from shardwise.models.catalogue import find_config
 from shardwise.models.huggingface import model_from_config
 from shardwise.runtime.launch import check_ranks
-from shardwise.runtime.trainer import limits
 from shardwise.runtime.trainer.checkpoints import earlier_losses
 from shardwise.runtime.trainer.data import Samples, Synthetic
 from shardwise.runtime.trainer.task import Task
 from shardwise.runtime.trainer.tokenizing import read_documents
+from shardwise.training import limits
 from shardwise.training.features import features_block
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout

@@ -59,7 +59,8 @@ def _is_tokens(sample: Sample) -> bool:
 
 def _tokens(tokenizer: Any, sample: Any, path: Path) -> list[int]:
     if isinstance(sample, str):
-        tokens, end = _encode(tokenizer, sample, marks=True), getattr(tokenizer, "eos_token_id", None)
+        end: Any = getattr(tokenizer, "eos_token_id", None)
+        tokens = _encode(tokenizer, sample, marks=True)
         return tokens + [end] * (end is not None and tokens[-1:] != [end]) if sample else []
     if _is_tokens(sample):
         return list(sample)

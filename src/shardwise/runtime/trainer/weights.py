@@ -47,11 +47,12 @@ class Source:
 
 def _pretrained(name: str) -> nn.Module:
     try:
-        model, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype="auto", trust_remote_code=False, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"--weights {name}: {str(error).splitlines()[0]}") from None
+    model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise InputError(
             f"--weights {name} lacks {len(missing)} of the model's weights, such as {missing[0]}."

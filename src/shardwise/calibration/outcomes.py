@@ -1,0 +1,80 @@
+"""What a probe measured, and the folder that remembers it."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from shardwise.calibration.probes import Probe
+from shardwise.errors import InputError, RunError
+from shardwise.files import check_version, read_json, write_text
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Outcome:
+    status: Literal["done", "out of memory", "failed"] = "done"
+    times_s: tuple[float, ...] = ()  # a job's step, or each shape of a sweep
+    allocated_gib: float | None = None
+    unfused: bool = False  # whether attention ran so, though the layout said otherwise
+    error: str | None = None
+    log: str | None = None
+    cached: bool = False
+
+    @classmethod
+    def of(cls, error: RunError) -> "Outcome":
+        log = None if error.log is None else str(error.log)
+        return cls(status="out of memory" if error.out_of_memory else "failed", error=str(error), log=log)
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    measure: Callable[[Sequence[Probe]], Iterator[Outcome]]
+    identity: str  # the hardware, software and repeats: whatever else would change a result
+
+
+def outcomes(
+    probes: Sequence[Probe], runner: Runner, folder: Path | None, heard: Callable[[Probe, Outcome], None]
+) -> list[Outcome]:
+    """Run the probes that `folder` has no result for, and save each as it ends. A failure is tried again."""
+    paths = [folder and folder / "probes" / f"{_key(probe, runner)}.json" for probe in probes]
+    found = {index: _read(path) for index, path in enumerate(paths) if path and path.exists()}
+    for index, outcome in found.items():
+        heard(probes[index], outcome)
+    missing = [index for index in range(len(probes)) if index not in found]
+    for outcome, index in zip(runner.measure([probes[index] for index in missing]), missing, strict=False):
+        if path := paths[index]:
+            outcome = _saved(path, probes[index], outcome)
+        found[index] = outcome
+        heard(probes[index], outcome)
+    return [found[index] for index in sorted(found)]
+
+
+def _key(probe: Probe, runner: Runner) -> str:
+    job = replace(probe.job, model=replace(probe.job.model, name=""))
+    parts = (job.model, job.cluster, job.framework.name, job.seq_len, job.global_batch, probe.layout)
+    return hashlib.sha256(repr((parts, probe.shapes, runner.identity)).encode()).hexdigest()[:20]
+
+
+def _saved(path: Path, probe: Probe, outcome: Outcome) -> Outcome:
+    if outcome.log and Path(outcome.log).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        outcome = replace(outcome, log=str(shutil.move(outcome.log, path.with_suffix(".log"))))
+    if outcome.status != "failed":
+        record = {"format_version": FORMAT_VERSION, "name": probe.name, "shapes": probe.shapes}
+        write_text(path, json.dumps(record | {"outcome": asdict(outcome)}, indent=1))
+    return outcome
+
+
+def _read(path: Path) -> Outcome:
+    record = read_json(path)
+    check_version(record, path, "probe", FORMAT_VERSION)
+    try:
+        outcome = Outcome(**record["outcome"])
+    except (KeyError, TypeError):
+        raise InputError(f"{path}: not a probe's result; delete it to measure the probe again.") from None
+    return replace(outcome, times_s=tuple(outcome.times_s), cached=True)

@@ -1,0 +1,93 @@
+"""The report of a profile."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardwise.calibration.results import ProbeResult, Profile, Sample
+from shardwise.report import parts
+from shardwise.report.parts import figure, heading
+from shardwise.report.training import plan_report
+
+_SIZES = {"layers": "layers", "seq_len": "seq", "micro_batch": "mb", "global_batch": "batch"}
+_KINDS = ("tp", "pp", "cp", "ep", "dp")
+_STEPS = ("step_time_s", "allocated_gib")
+
+
+def probe_line(probe: ProbeResult, number: int, total: int) -> str:
+    status = "done before" if probe.cached and probe.status == "done" else probe.status
+    return f"[{number:{len(str(total))}}/{total}] {probe.name}: {status}"
+
+
+def profile_report(result: Profile) -> Iterator[RenderableType]:
+    yield Text(f"{len(result.probes)} probes on {result.probe_devices:,} x {result.device}", style="bold")
+    if job := next((each.settings for each in result.probes if "layers" in each.settings), None):
+        experts = f", {job['experts']} experts" if "experts" in job else ""
+        yield Text(
+            f"The cut-down model has hidden {job['hidden']:,}, vocabulary {job['vocab_size']:,}{experts}."
+        )
+    yield from _fit(result) if result.samples else _listing(result)
+    if failed := [each for each in result.probes if each.error]:
+        yield heading("Probes that did not finish")
+        yield parts.facts(
+            {each.name: f"{each.error}" + f" See {each.log}." * bool(each.log) for each in failed}
+        )
+    if result.dropped:
+        yield heading("Dropped")
+        yield parts.facts(dict(result.dropped))
+    if result.plan:
+        yield ""
+        yield from plan_report(result.plan)
+    yield from parts.notes(result.notes)
+
+
+def _listing(result: Profile) -> Iterator[RenderableType]:
+    yield ""
+    jobs = ((each.name, *map(each.settings.get, _SIZES), _split(each.settings)) for each in result.probes)
+    yield parts.table(("probe", *_SIZES.values(), ""), jobs, words=(0, len(_SIZES) + 1))
+
+
+def _split(settings: Mapping[str, Any]) -> str:
+    if "shapes" in settings:
+        return f"{settings['shapes']} shapes"
+    return " ".join(f"{kind} {settings[kind]}" for kind in _KINDS if settings[kind] > 1)
+
+
+def _fit(result: Profile) -> Iterator[RenderableType]:
+    by_kind = defaultdict[str, list[Sample]](list)
+    for sample in result.samples:
+        by_kind[sample.kind].append(sample)
+    if sweeps := {kind: own for kind, own in by_kind.items() if kind not in _STEPS}:
+        yield heading("Kernels and collectives")
+        header = ("", "samples", "largest, ms", "fitted", "mean miss", "worst")
+        yield parts.table(header, (_sweep(kind, own) for kind, own in sweeps.items()))
+    memory = {each.name: each for each in by_kind["allocated_gib"]}
+    if by_kind["step_time_s"]:
+        yield heading("Steps")
+        rows = (
+            (each.name, *_cells(each), *(_cells(memory[each.name])[::2] if each.name in memory else ()))
+            for each in by_kind["step_time_s"]
+        )
+        yield parts.table(("", "step s", "fitted", "miss", "GiB", "miss"), rows)
+    for each in (each for each in result.figures if each.measured == "step_time_s"):
+        yield Text(
+            f"\nThe mean miss of a step's time was {each.error_before:.0%}. It is now "
+            f"{each.error_fitted:.1%}, and {each.error_held_out:.1%} for probes that the fit did not see.",
+            style="bold",
+        )
+    if result.unpinned:
+        yield Text(f"Not pinned down: {', '.join(result.unpinned)}.")
+
+
+def _sweep(kind: str, samples: list[Sample]) -> tuple[object, ...]:
+    largest, misses = max(samples, key=lambda each: each.measured), [each.residual for each in samples]
+    times = (figure(1e3 * time_s) for time_s in (largest.measured, largest.fitted))
+    return kind, len(samples), *times, f"{fmean(map(abs, misses)):.0%}", f"{max(misses, key=abs):+.0%}"
+
+
+def _cells(sample: Sample) -> tuple[str, str, str]:
+    return figure(sample.measured), figure(sample.fitted), f"{sample.residual:+.0%}"

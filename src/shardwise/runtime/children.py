@@ -1,0 +1,134 @@
+"""Ranks as this process's children: starting them, following them, and saying why they failed."""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise.errors import InputError, RunError
+
+_LAST_WORDS_S = 0.5  # a rank's failure makes its neighbours fail, and the first may not be heard first
+
+
+class Work(NamedTuple):
+    function: str  # as `module:name`, so that only the ranks import it
+    payloads: Sequence[Any]
+    timeout_s: float
+    meeting: str | None = None  # a name in torchrun's store; None if all ranks are children of this process
+
+
+class _Child(NamedTuple):
+    rank: int
+    process: subprocess.Popen[bytes]
+
+
+def in_children(
+    work: Work, ranks: int, progress: Callable[[Any], None], limit_s: float | None
+) -> Iterator[Any]:
+    """Rank 0's results. A process of torchrun's has one child, which takes its place."""
+    places = [
+        {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        for rank in range(ranks)
+    ]
+    if work.meeting:
+        places = [{"RANK": int(os.environ["RANK"])}]
+    folder, keeps_logs = Path(tempfile.mkdtemp(prefix="shardwise-")), False
+    try:
+        (folder / "work.pickle").write_bytes(pickle.dumps(work))
+        with ExitStack() as stack:
+            started = dict(_start(place, folder, stack) for place in places)
+            yield from _follow(started, folder, progress, limit_s)
+    except RunError:
+        keeps_logs = True
+        raise
+    finally:
+        (folder / "work.pickle").unlink(missing_ok=True)
+        if not keeps_logs:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start(place: dict[str, int], folder: Path, stack: ExitStack) -> tuple[Connection, _Child]:
+    env = {"OMP_NUM_THREADS": "1", **os.environ, **{name: str(value) for name, value in place.items()}}
+    heard, told = os.pipe()
+    command = [sys.executable, "-P", "-m", "shardwise.runtime.worker", str(folder), str(told)]
+    with _log(folder, place["RANK"]).open("wb") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env, pass_fds=[told]
+        )
+    os.close(told)
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return stack.enter_context(Connection(heard)), _Child(place["RANK"], process)
+
+
+def _follow(
+    started: dict[Connection, _Child],
+    folder: Path,
+    progress: Callable[[Any], None],
+    limit_s: float | None,
+) -> Iterator[Any]:
+    pipes, running, deadline_s = list(started), set(started), None
+    failures: dict[int, tuple[str, str]] = {}
+    while running:
+        ready = wait(running, None if deadline_s is None else max(0, deadline_s - time.monotonic()))
+        if not ready and not failures:
+            raise RunError(
+                f"It took longer than {limit_s:g} s.", _log(folder, started[pipes[0]].rank), timed_out=True
+            )
+        if not ready:
+            break
+        for pipe in (pipe for pipe in pipes if pipe in ready):
+            try:
+                kind, value = pipe.recv()
+            except EOFError:
+                running.remove(pipe)
+                status = started[pipe].process.wait()
+                kind, value = ("failed", ("", _ending(status))) if status else ("ended", None)
+            if kind == "failed":
+                deadline_s = deadline_s if failures else time.monotonic() + _LAST_WORDS_S
+                failures.setdefault(started[pipe].rank, value)
+            elif kind == "started" and limit_s and not failures:
+                deadline_s = time.monotonic() + limit_s
+            elif kind == "progress":
+                progress(value)
+            elif kind == "done":
+                yield value
+    if failures:
+        rank = min(failures, key=lambda rank: lost_contact(failures[rank][1]))
+        raise failure(rank, *failures[rank], _log(folder, rank))
+
+
+def failure(rank: int, kind: str, message: str, log: Path | None) -> Exception:
+    if kind == InputError.__name__:
+        return InputError(message)
+    line = (message.strip().splitlines() or [""])[0][:300]
+    if lost_contact(message):
+        return RunError(f"Rank {rank} lost contact with another rank, which has died or hangs: {line}", log)
+    out_of_memory = kind in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in message
+    what = "ran out of memory: " if out_of_memory else f"failed with {kind}: " if kind else ""
+    return RunError(f"Rank {rank} {what}{line}", log, out_of_memory=out_of_memory)
+
+
+def lost_contact(message: str) -> bool:
+    signs = ("connection closed", "connection reset", "broken pipe", "timed out", "remote process exited")
+    return any(sign in message.lower() for sign in signs)
+
+
+def _ending(status: int) -> str:
+    if status > 0:
+        return f"ended with status {status}."
+    hint = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
+    return f"was killed by {signal.Signals(-status).name}{hint}."
+
+
+def _log(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.log"

@@ -1,0 +1,168 @@
+"""From a command's options to the devices at hand, and what runs probes on them."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, cast
+
+from shardwise.calibration.megatron_probe import megatron_command, run_megatron
+from shardwise.calibration.outcomes import Outcome, Runner
+from shardwise.calibration.probes import Bench, Probe
+from shardwise.costs.constants import Calibration
+from shardwise.errors import InputError, RunError, flag
+from shardwise.formats.megatron import Script
+from shardwise.hardware.catalogue import device_at_hand, load_device
+from shardwise.hardware.local import LOCAL
+from shardwise.train.inputs import Inputs
+from shardwise.train.running import require_torch
+from shardwise.training.frameworks import FRAMEWORKS
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
+from shardwise.training.limits import refusal
+from shardwise.training.resolve import resolve_job
+from shardwise.training.settings import LayoutSettings, Settings
+
+_REPEATS, _TIMEOUT_S, _MEGATRON_WARM_UP = 5, 300.0, 3
+_MOST_CPU_RANKS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    bench: Bench
+    target: Job
+    runner: Callable[[], Runner]  # it may refuse the machine, which a dry run should not
+    notes: tuple[str, ...]
+
+
+def set_up(
+    inputs: Inputs, options: Mapping[str, Any], measuring: Mapping[str, Any], calibration: Calibration
+) -> Setup:
+    """`options` are `plan`'s, and `measuring` the settings that say how to measure."""
+    given = _one_cluster(options)
+    launches = measuring.get("launch", "launch_command" in measuring)
+    ranks = measuring.get("probe_devices") or _at_hand()
+    settings = inputs.under(cast(Settings, given))
+    settings = cast(Settings, {"devices": ranks, "global_batch": 1, **settings})
+    target = resolve_job(inputs.model, inputs.device(given.get("device")), settings)
+    if not _under_torchrun() and "probe_devices" not in measuring:
+        ranks = min(ranks, target.cluster.devices)
+    node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if _under_torchrun() else 0
+    cluster = replace(target.cluster, devices=ranks, devices_per_node=node or target.cluster.devices_per_node)
+    job, notes = replace(target, cluster=cluster), []
+    repeats, limit_s = measuring.get("repeats", _REPEATS), measuring.get("timeout_s", _TIMEOUT_S)
+    pins = {
+        name: value
+        for name, value in settings.items()
+        if name in given or name not in LayoutSettings.__annotations__
+    }
+
+    if launches and not inputs.script:
+        raise InputError("--launch starts your own Megatron command, so give its script with --from.")
+    if launches and inputs.script:
+        command = measuring.get("launch_command")
+        runner = partial(_megatron_runner, inputs.script, command, repeats, limit_s)
+        bench = Bench(
+            job=job,
+            config=None,
+            sweeps=False,
+            settings=cast(Settings, pins),
+            calibration=calibration,
+            refuses=partial(_megatron_refusal, inputs.script, command),
+        )
+        return Setup(bench=bench, target=target, runner=runner, notes=())
+    if not inputs.origin.config:
+        raise InputError("Our trainer needs a config: name a MODEL, or add --launch to run your own command.")
+    if not job.framework.takes_features:
+        notes.append(
+            f"The probes run on our own trainer, so they fit the devices and the network, "
+            f"not {job.framework.name}'s own overheads."
+            + " --from with --launch fits those too."
+            * (job.framework.name in ("megatron", "mindspeed"))
+        )
+        job = replace(job, framework=FRAMEWORKS["torchtitan"])
+        pins = {name: value for name, value in pins.items() if name not in ("zero", "grad_dtype", "cp_mode")}
+    bench = Bench(
+        job=job,
+        config=inputs.origin.config,
+        settings=cast(Settings, pins),
+        calibration=calibration,
+        refuses=_trainer_refusal,
+    )
+    return Setup(
+        bench=bench, target=target, runner=partial(_trainer_runner, job, repeats, limit_s), notes=tuple(notes)
+    )
+
+
+def script_settings(inputs: Inputs, measuring: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, over what a script's `--auto-settings` flags say."""
+    return {**(inputs.script.auto_settings if inputs.script else {}), **measuring}
+
+
+def _one_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if name not in ("top", "headroom_gib")}
+    for name in given.keys() & {"device", "devices", "precision", "price_per_device_hour"}:
+        if len(given[name]) != 1:
+            raise InputError(f"Measuring is for one cluster at a time, so give one {flag(name)}.")
+        (given[name],) = given[name]
+    return given
+
+
+def _under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _at_hand() -> int:
+    if _under_torchrun():
+        return int(os.environ["WORLD_SIZE"])
+    local = load_device(LOCAL)
+    return local.devices_per_node if local.is_accelerator else min(local.devices_per_node, _MOST_CPU_RANKS)
+
+
+def _trainer_refusal(job: Job, layout: Layout) -> str | None:
+    return "our trainer does not overlap tp traffic." if layout.tp_overlap else refusal(job, layout)
+
+
+def _trainer_runner(job: Job, repeats: int, limit_s: float) -> Runner:
+    require_torch("Measuring")
+    from shardwise.runtime import probing, ranks
+
+    device = job.cluster.device
+    if (here := device_at_hand(device, ranks.device_kind())) != device:
+        what = here.name if here.is_accelerator else "only a CPU"
+        raise InputError(
+            f"--device is {device.name}, but this machine has {what}; run it there, or use --device local."
+        )
+    return probing.trainer_runner(job.cluster.devices, repeats, limit_s)
+
+
+def _megatron_refusal(script: Script, command: str | None, job: Job, layout: Layout) -> str | None:
+    try:
+        megatron_command(script, job, layout, 1, command)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _megatron_runner(script: Script, command: str | None, repeats: int, limit_s: float) -> Runner:
+    def measure(probes: Sequence[Probe]) -> Iterator[Outcome]:
+        for probe in probes:
+            log = Path(mkdtemp(prefix="shardwise-")) / "megatron.log"
+            try:
+                time_s, gib = run_megatron(
+                    script,
+                    probe.job,
+                    probe.layout,
+                    log,
+                    steps=_MEGATRON_WARM_UP + repeats,
+                    warm_up=_MEGATRON_WARM_UP,
+                    timeout_s=limit_s,
+                    command=command,
+                )
+                yield Outcome(times_s=(time_s,), allocated_gib=gib, log=str(log))
+            except RunError as error:
+                yield Outcome.of(error)
+
+    return Runner(measure, repr((script.flags, command, repeats)))

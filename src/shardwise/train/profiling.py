@@ -1,0 +1,132 @@
+"""Profiling the devices at hand, from users' options to a calibration."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from shardwise.calibration.results import ProbeResult, Profile
+from shardwise.errors import InputError, RunError, flag
+from shardwise.formats.calibration import load_calibration, save_calibration, shipped_calibration
+from shardwise.train import commands
+from shardwise.train.inputs import FeatureSource, gather
+from shardwise.training.measuring import MeasureSettings, ProfileSettings
+from shardwise.validation import validate
+
+if TYPE_CHECKING:
+    from shardwise.calibration.outcomes import Outcome
+    from shardwise.calibration.probes import Probe
+
+Progress = Callable[
+    [ProbeResult, int, int], None
+]  # a probe that has ended, its number, and how many there are
+
+_ALWAYS_SHOWN = ("tp", "pp", "cp", "ep", "dp", "micro_batch", "zero")
+
+
+def profile(
+    model: str | Path | None = None,
+    *,
+    from_file: str | Path | None = None,
+    features: FeatureSource | None = None,
+    calibration: str | Path | None = None,
+    save: str | Path | None = None,
+    probes: str | Path | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    **settings: Unpack[ProfileSettings],
+) -> Profile:
+    """Measure cut-down jobs, fit the constants, and write `calibration.json` in `work_dir`.
+
+    Given a global batch, the result also has the plan that this calibration leads to.
+    """
+    from shardwise.calibration.outcomes import outcomes  # these import NumPy, which planning does without
+    from shardwise.calibration.probes import choose
+    from shardwise.calibration.profile import fit_probes
+    from shardwise.train.benches import script_settings, set_up
+
+    options, measuring = split_settings(validate(ProfileSettings, settings, flag))
+    inputs, start = gather(model, from_file, options), load_calibration(calibration)
+    measuring = script_settings(inputs, measuring)
+    # Probes are sized by the shipped constants, so that a second profile finds the first one's results.
+    setup = set_up(inputs, options, measuring, shipped_calibration())
+    chosen, dropped = choose(setup.bench, None if probes is None else Path(probes))
+    cluster = setup.bench.job.cluster
+    result = Profile(
+        device=cluster.device.name,
+        probe_devices=cluster.devices,
+        probes=tuple(probe_result(each, None) for each in chosen),
+        dropped=tuple(dropped),
+        notes=(*inputs.notes, *setup.notes),
+    )
+    if dry_run:
+        return result
+    if "work_dir" not in measuring:
+        raise InputError("Missing --work-dir, the folder for the probes' results and the calibration.")
+    if not chosen:
+        raise InputError(f"No probe can run: {dropped[0][1] if dropped else 'the list is empty.'}")
+    folder = Path(measuring["work_dir"])
+    found = outcomes(chosen, setup.runner(), folder, counting(progress, len(chosen)))
+    if os.environ.get("RANK", "0") != "0":
+        return result
+    if not any(each.times_s for each in found):
+        raise RunError(
+            f"Every probe failed. The first: {found[0].error}", (found[0].log and Path(found[0].log)) or None
+        )
+
+    fitted, summary, samples = fit_probes(list(zip(chosen, found, strict=True)), start)
+    path = folder / "calibration.json"
+    save_calibration(fitted, path)
+    plans = "global_batch" in options or "global_batch" in inputs.stored
+    again: Any = {"devices": setup.target.cluster.devices, **options}
+    return replace(
+        result,
+        probes=tuple(map(probe_result, chosen, found)),
+        samples=tuple(samples),
+        figures=summary.figures,
+        unpinned=summary.unpinned,
+        calibration=str(path),
+        plan=commands.plan(
+            model, from_file=from_file, features=features, calibration=path, save=save, **again
+        )
+        if plans
+        else None,
+        notes=(*result.notes, *summary.notes, f"Saved {path}; pass it to any command as --calibration."),
+    )
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`plan`'s own, and those that say how to measure."""
+    names = {*MeasureSettings.__annotations__, "search"}
+    own = {name: value for name, value in settings.items() if name not in names}
+    return own, {name: value for name, value in settings.items() if name in names}
+
+
+def counting(progress: Progress | None, total: int) -> Callable[["Probe", "Outcome"], None]:
+    numbers = iter(range(1, total + 1))
+    return lambda probe, outcome: (
+        progress(probe_result(probe, outcome), next(numbers), total) if progress else None
+    )
+
+
+def probe_result(probe: "Probe", outcome: "Outcome | None") -> ProbeResult:
+    model, plain = probe.job.model, asdict(type(probe.layout)())
+    sizes = {"layers": len(model.layers), "hidden": model.hidden, "vocab_size": model.vocab}
+    sizes |= {"experts": model.moe.experts} if model.moe else {}
+    sizes |= {"seq_len": probe.job.seq_len, "global_batch": probe.job.global_batch}
+    layout = {
+        name: value
+        for name, value in asdict(probe.layout).items()
+        if name in _ALWAYS_SHOWN or value != plain[name]
+    }
+    planned = ProbeResult(
+        name=probe.name,
+        settings={"shapes": len(probe.shapes)} if probe.shapes else sizes | layout,
+        status="planned",
+    )
+    if outcome is None:
+        return planned
+    return replace(
+        planned, status=outcome.status, cached=outcome.cached, error=outcome.error, log=outcome.log
+    )

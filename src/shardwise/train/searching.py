@@ -1,0 +1,128 @@
+"""`plan`, by the model alone or with real runs of its candidates."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from shardwise.errors import InputError, flag
+from shardwise.formats.calibration import load_calibration
+from shardwise.train import commands
+from shardwise.train.inputs import FeatureSource, Inputs, gather
+from shardwise.train.profiling import Progress, counting, split_settings
+from shardwise.training.contrast import contrast
+from shardwise.training.estimate import Estimate
+from shardwise.training.measuring import SearchSettings
+from shardwise.training.plan import Plan
+from shardwise.validation import validate
+
+MIXED_CANDIDATES, BLACK_CANDIDATES = 5, 32
+
+
+def plan(
+    model: str | Path | None = None,
+    *,
+    from_file: str | Path | None = None,
+    features: FeatureSource | None = None,
+    calibration: str | Path | None = None,
+    save: str | Path | None = None,
+    progress: Progress | None = None,
+    **settings: Unpack[SearchSettings],
+) -> Plan:
+    """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
+    options, measuring = split_settings(validate(SearchSettings, settings, flag))
+    by_model: Callable[..., Plan]
+    by_model = partial(commands.plan, model, from_file=from_file, features=features, calibration=calibration)
+    inputs = gather(model, from_file, options) if from_file or measuring else None
+    asked = inputs.script.auto_settings.get("search") if inputs and inputs.script else None
+    search = measuring.get("search", asked or "white")
+    if search == "white" or inputs is None:
+        return by_model(save=save, **options)
+    if "search" not in measuring and not measuring.keys() & {"launch", "launch_command"}:
+        white = by_model(save=save, **options)
+        note = f"The script asks for a {search} search; add --launch to let that start your command."
+        return replace(white, notes=(*white.notes, note))
+
+    top = options.get("top", 5)
+    white = by_model(
+        **options | {"top": max(top, MIXED_CANDIDATES if search == "mixed" else BLACK_CANDIDATES)}
+    )
+    if not white.plans:
+        return white
+    # A layout is pruned once its whole range lies beyond the winner's.
+    rivals = sum(each.step_time_low_s <= white.plans[0].step_time_high_s for each in white.plans)
+    count = MIXED_CANDIDATES if search == "mixed" else max(MIXED_CANDIDATES, rivals)
+    plans, notes = _measured(inputs, options, measuring, calibration, white.plans, count, progress)
+    if plans and save is not None and os.environ.get("RANK", "0") == "0":
+        pins = {
+            name: value
+            for name, value in asdict(plans[0].layout).items()
+            if name != "chunk_size" or plans[0].layout.chunk_loss
+        }
+        notes += by_model(save=save, **options | pins | {"headroom_gib": 0}).notes[-1:]
+    return _with_plans(white, tuple(plans[:top]), notes, load_calibration(calibration).train.tie)
+
+
+def _measured(
+    inputs: Inputs,
+    options: Mapping[str, Any],
+    measuring: Mapping[str, Any],
+    calibration: str | Path | None,
+    candidates: tuple[Estimate, ...],
+    count: int,
+    progress: Progress | None,
+) -> tuple[list[Estimate], list[str]]:
+    from shardwise.calibration.outcomes import (
+        outcomes,  # these import NumPy, which a white search does without
+    )
+    from shardwise.calibration.reranking import reranked, stand_in
+    from shardwise.train.benches import script_settings, set_up
+
+    measuring = script_settings(inputs, measuring)
+    setup = set_up(inputs, options, measuring, load_calibration(calibration))
+    if setup.bench.job.framework != setup.target.framework:
+        raise InputError(
+            f"Our trainer cannot measure {setup.target.framework.name}; use --framework fsdp or torchtitan, "
+            "or --from a Megatron script with --launch."
+        )
+    names = [
+        " ".join(f"{key} {getattr(each.layout, key)}" for key in ("tp", "pp", "cp", "ep", "micro_batch"))
+        for each in candidates[:count]
+    ]
+    made = [stand_in(setup.bench, *each) for each in zip(candidates, names, strict=False)]
+    probes = {index: each for index, each in enumerate(made) if not isinstance(each, str)}
+    if not probes:
+        raise InputError(f"No candidate can be measured here: {made[0]}")
+    folder = Path(measuring["work_dir"]) if "work_dir" in measuring else None
+    found = outcomes(list(probes.values()), setup.runner(), folder, counting(progress, len(probes)))
+    runs = {index: (probes[index], outcome) for index, outcome in zip(probes, found, strict=False)}
+    notes = [f"Measured {sum(bool(each.times_s) for each in found)} of the best {len(made)} layouts."]
+    notes += [
+        f"{name} was not measured: {why}"
+        for name, why in zip(names, made, strict=True)
+        if isinstance(why, str)
+    ]
+    notes += [
+        f"{probe.name}: {outcome.error}" + f" See {outcome.log}." * bool(outcome.log)
+        for probe, outcome in runs.values()
+        if outcome.error
+    ]
+    return reranked(setup.bench, candidates, runs), notes
+
+
+def _with_plans(white: Plan, plans: tuple[Estimate, ...], notes: list[str], tie: float) -> Plan:
+    """The baseline is the model's, so the gain over it is too."""
+    too_close = sum(each.step_time_s < (1 + tie) * plans[0].step_time_s for each in plans[1:])
+    modelled = next((each for each in white.plans if plans and each.layout == plans[0].layout), None)
+    reason = None if plans else "Every candidate ran out of memory."
+    return replace(
+        white,
+        plans=plans,
+        clusters=(replace(white.clusters[0], plans=plans, reason=reason),),
+        too_close=too_close,
+        why=contrast(plans[0], plans[1], too_close) if len(plans) > 1 else None,
+        speedup=white.baseline.step_time_s / modelled.step_time_s if white.baseline and modelled else None,
+        notes=(*white.notes, *notes),
+    )
