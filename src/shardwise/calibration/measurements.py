@@ -7,18 +7,20 @@ from typing import Any, TypeVar
 
 from shardwise.calibration import kernel_tables, serving_runs, training_runs
 from shardwise.calibration.fit import Observation
+from shardwise.calibration.recorded import Recorded
 from shardwise.calibration.rows import Rows
 from shardwise.calibration.serving_runs import ServingRun
 from shardwise.calibration.training_runs import TrainingRun
 from shardwise.errors import InputError, flag
 from shardwise.files import read_text
-from shardwise.formats import guidellm, nccl_tests, vllm_bench
+from shardwise.formats import ascend, guidellm, nccl_tests, vllm_bench
 from shardwise.formats.table import MAX_TABLE_BYTES, Table, read_table
 from shardwise.models.catalogue import load_model
 
 Run = TypeVar("Run", TrainingRun, ServingRun)
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
+_IN_FOLDERS = (*_TABLES, ".json", ".txt", ".log", ".out", ".json.gz", ".log.gz")
 _KNOWN = (*kernel_tables.Cells.__annotations__, *training_runs.COLUMNS, *serving_runs.COLUMNS)
 
 
@@ -36,11 +38,11 @@ def gather(
     paths: Sequence[Path], models: Path | None, given: Mapping[str, str], pooled: bool
 ) -> Measurements:
     """`given` fills the cells that a file leaves empty. `pooled` data comes from many clusters, not one."""
-    found = Measurements()
+    found, recorded = Measurements(), Recorded(given)
     for path, named in _files(paths):
         beside = path.parent / "models"
         try:
-            if not _add(
+            if not recorded.add(path) and not _add(
                 found, path, _table(path, given), models or (beside if beside.is_dir() else None), pooled
             ):
                 raise InputError(f"{path}: it has no measured runs, kernels or collectives.")
@@ -48,6 +50,10 @@ def gather(
             if named:
                 raise
             found.notes.append(f"Skipped {error}")
+    for table in recorded.tables():
+        _add_kernels(found, paths[0], table, pooled)
+    found.training += recorded.runs
+    found.notes += recorded.notes
     if not (found.kernels or found.training or found.serving):
         raise InputError(
             " ".join([f"Found no measurements in {', '.join(map(str, paths))}.", *found.notes[:1]])
@@ -62,11 +68,12 @@ def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
             yield path, True
             continue
         for each in sorted(path.rglob("*")):
-            wanted = each.suffix.lower() in (*_TABLES, ".json", ".txt", ".log", ".out") and each.is_file()
+            wanted = each.name.lower().endswith(_IN_FOLDERS) and each.is_file()
             if (
                 wanted
                 and "models" not in each.relative_to(path).parts
                 and not each.name.startswith("LICENSE")
+                and not ascend.is_by_product(each)
             ):
                 yield each, False
 
@@ -111,7 +118,7 @@ def _add(found: Measurements, path: Path, table: Table, models: Path | None, poo
     if "time_us" in columns:
         return _add_kernels(found, path, table, pooled)
     if columns & {"step_time_s", "peak_memory_gib", "oom"}:
-        rows = Rows(table, path, models, training_runs.REQUIRED)
+        rows = Rows(table, path, models, training_runs.required_columns(table))
         found.training += _runs(
             found, path, rows, training_runs.training_run, ("step_time_s", "peak_memory_gib", "oom")
         )

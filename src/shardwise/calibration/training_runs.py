@@ -12,13 +12,14 @@ from shardwise.calibration.rows import LABELS, Comparison, Predicted, Rows, aver
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError
 from shardwise.formats.lengths import with_lengths
-from shardwise.formats.table import read_table
+from shardwise.formats.table import Table, read_table
 from shardwise.training.estimate import estimate
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
 from shardwise.training.resolve import resolve_job, resolve_layout
 from shardwise.training.rules import arithmetic_faults
 from shardwise.training.settings import Settings
+from shardwise.training.vision.probe import probe_run
 from shardwise.validation import Amount, Word
 
 
@@ -31,7 +32,7 @@ class Measured(TypedDict, total=False):
 
 
 _SETTINGS = [name for name in Settings.__annotations__ if name not in ("tokens", "price_per_device_hour")]
-COLUMNS = (*LABELS, *_SETTINGS, *Measured.__annotations__)
+COLUMNS = (*LABELS, "part", *_SETTINGS, *Measured.__annotations__)
 REQUIRED = ("model", "device", "devices", "seq_len", "global_batch")
 _TIMES = ("step_time_s", "step_time_low_s", "step_time_high_s")
 _MEMORIES = ("allocated_gib", "reserved_gib", "device_gib")
@@ -62,7 +63,17 @@ class TrainingErrors:
 
 def training_rows(path: Path, models: Path | None) -> Rows:
     beside = path.parent / "models"
-    return Rows(read_table(path, COLUMNS), path, models or (beside if beside.is_dir() else None), REQUIRED)
+    table = read_table(path, COLUMNS)
+    return Rows(table, path, models or (beside if beside.is_dir() else None), required_columns(table))
+
+
+def required_columns(table: Table) -> tuple[str, ...]:
+    """A run of a vision tower alone has no sequences."""
+    return REQUIRED[:3] if any(map(_is_tower, table.rows)) else REQUIRED
+
+
+def _is_tower(row: dict[str, str]) -> bool:
+    return row.get("part", "").lower() == "vision"
 
 
 def training_run(rows: Rows, row: dict[str, str]) -> TrainingRun:
@@ -70,8 +81,12 @@ def training_run(rows: Rows, row: dict[str, str]) -> TrainingRun:
     if row.get("lengths"):  # as text: 100,200 is two lengths, and no number
         settings = with_lengths(settings | {"lengths": row["lengths"]})
     measured = rows.measurements(row, Measured)
-    job = resolve_job(rows.model(row["model"]), rows.device(row["device"]), settings)
-    layout = resolve_layout(job, settings)
+    model, device = rows.model(row["model"]), rows.device(row["device"])
+    if _is_tower(row):
+        job, layout = probe_run(model, device, settings)
+    else:
+        job = resolve_job(model, device, settings)
+        layout = resolve_layout(job, settings)
     if fault := next(arithmetic_faults(job, layout), None):
         raise InputError(fault)
     if measured.get("memory_stage", 0) >= layout.pp:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -18,6 +19,7 @@ from shardwise.training.features import FEATURES
 from shardwise.training.job import Job
 from shardwise.training.lengths import lengths_text
 from shardwise.training.settings import Settings
+from shardwise.training.vision.parts import VisionEstimate
 from shardwise.validation import validate
 
 FORMAT_VERSION = 1
@@ -54,10 +56,12 @@ def plan_text(job: Job, result: Estimate, origin: Origin, vocab_size: int | None
         "variable_seq_lengths": job.variable_seq_lengths or (False if origin.script_flags else None),
         "vocab_size": vocab_size,
         **{name: value for name, value in layout.items() if not derived.get(name)},
+        **(result.vision.settings if result.vision else {}),
     }
     rest = {
         "features": features,
         "predicted": {name: _rounded(getattr(result, name)) for name in _PREDICTED},
+        "parts": _parts(result.vision) if result.vision else None,
         "model": model_entry(origin),
         "script_flags": [[flag, *values] for flag, values in origin.script_flags] or None,
     }
@@ -70,7 +74,7 @@ def read_plan(path: Path) -> PlanFile:
     content = keyed(read_yaml(path))
     check_version(content, path, "plan", FORMAT_VERSION)
     model, device, flags = (content.pop(key, None) for key in ("model", "device", "script_flags"))
-    for key in ("format_version", "predicted"):
+    for key in ("format_version", "predicted", "parts"):
         content.pop(key, None)
     block = content.pop("features", None)
     features = None if block is None else read_features({"features": block}, f"{path}: ")[0]
@@ -83,6 +87,16 @@ def read_plan(path: Path) -> PlanFile:
         device = load_device(beside(path, str(device)))
     origin = read_origin(path, model, _script_flags(path, flags or []))
     return PlanFile(origin=origin, device=device, settings=settings, features=features)
+
+
+def _parts(vision: VisionEstimate) -> dict[str, Any]:
+    """Each part's ranks, for whoever launches the job. They follow from the settings, and are not read."""
+    firsts = {"language": 0, "tower": vision.language.devices if vision.vision_devices else 0}
+    parts = {"language": vision.language, "tower": vision.tower}
+    return {
+        name: {"first_rank": firsts[name], "devices": part.devices, **part.layout}
+        for name, part in parts.items()
+    }
 
 
 def _script_flags(path: Path, flags: object) -> Flags:

@@ -1,8 +1,10 @@
-"""A decoder-only transformer, described by its shapes."""
+"""A decoder-only transformer, and the vision tower that may feed it, described by their shapes."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
+
+from shardwise.errors import InputError
 
 MAX_LAYERS = 4096
 MAX_WIDTH = 2**24  # of any hidden size, vocabulary, or count of heads or experts
@@ -19,7 +21,9 @@ class Attention:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Literal["none", "head", "full"] = "none"  # over one head, or over the whole projection
+    rms_qk_norm: bool = False  # even where the model's other norms are layer norms
     sinks: bool = False  # one learned logit a head
+    causal: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -57,6 +61,37 @@ class Layer:
     attention: Attention | LatentAttention
     mlp: Mlp | Moe
     norms: Literal["pre", "post", "both"] = "pre"  # before each block, after it, or both
+    scaled: bool = False  # a learned gain on each block's output
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Merger:
+    """A norm and a two-layer MLP, from a token's joined patches to the language model's width."""
+
+    width: int
+    outputs: int
+    norm: Literal["rms", "layer"] = "layer"
+    norms_patches: bool = False  # before they are joined
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tower:
+    """An encoder of an image's patches, with the mergers that make tokens of them."""
+
+    hidden: int
+    depth: int
+    layer: Layer  # with full attention
+    norm: Literal["rms", "layer"] = "layer"
+    rope: bool = False
+    window: int | None = None  # the side, in tokens, of the squares that a layer attends within
+    full_layers: frozenset[int] = frozenset()  # those that have no window
+    patch_values: int  # channels * frames * pixels
+    patch_bias: bool = True
+    learned_vectors: int = 0  # positions, and class and mask tokens
+    tile_tokens: int | None = None  # where an image is cut into tiles that are encoded apart
+    final_norm: bool = False
+    merge: int  # patches along a token's side
+    mergers: tuple[Merger, ...]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -114,6 +149,17 @@ class Model:
     fused_projections: bool = field(default=False, compare=False)  # there, q, k and v are one matrix
     fused_loss: bool = field(default=False, compare=False)  # its own code has a fused cross-entropy
     checkpoint: Checkpoint = field(default=Checkpoint(), compare=False)
+    tower: Tower | None = field(default=None, compare=False)  # priced only in a job with images
+    tower_fault: str | None = field(default=None, compare=False)  # why its config gave none
+
+    def vision_tower(self) -> Tower:
+        if self.tower:
+            return self.tower
+        raise InputError(
+            self.tower_fault
+            or f"{self.name} has no vision tower that can be read; give a Qwen2.5-VL, Qwen3-VL or InternVL "
+            "config, or leave images_per_sample out."
+        )
 
     @cached_property
     def moe(self) -> Moe | None:

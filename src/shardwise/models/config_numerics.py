@@ -111,7 +111,7 @@ def _stating(key: str, rope: Keys, keys: Keys) -> Keys:
 
 def _rope_scaling(rope: Keys, keys: Keys) -> tuple[tuple[str, str | float], ...]:
     kind = next((rope.text(key) for key in ("rope_type", "type") if rope.get(key) is not None), "default")
-    if kind == "default":
+    if kind in ("default", "mrope"):
         return ()
     if "long_factor" in rope.values:  # older configs call this "su" or "yarn"
         kind = "longrope"

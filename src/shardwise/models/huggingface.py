@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardwise.errors import nearest
+from shardwise.errors import InputError, nearest
 from shardwise.models.architecture import MAX_LAYERS, Attention, LatentAttention, Layer, Mlp, Model, Moe
 from shardwise.models.checkpoint import read_checkpoint
 from shardwise.models.config_keys import MAX_POSITIONS, MAX_QUOTED, Keys, quote
 from shardwise.models.config_numerics import is_on, read_numerics
 from shardwise.models.families import DEFAULTS, FAMILIES, SPELLINGS, Experts, Family
 from shardwise.models.mpt import read_mpt
+from shardwise.models.tower_configs import read_tower, text_keys, vision_family
 
 _OWN_READERS: Mapping[str, Callable[[Keys], Model]] = {"mpt": read_mpt}
 MODEL_TYPES = tuple(sorted([*FAMILIES, *_OWN_READERS]))
@@ -28,12 +29,40 @@ _UNSUPPORTED = {
     "hybrid_override_pattern": "Mamba layers",
     "per_layer_config": "layers with their own settings",
 }
+_NOT_LANGUAGE = ("vision_config", "architectures", "auto_map", "_name_or_path")
 _LAYER_TYPES = ("full_attention", "attention", "sliding_attention")
 
 
 def model_from_config(config: Mapping[str, Any], name: str) -> Model:
     """The language model that a `config.json` describes. Errors call the config `name`."""
-    return replace(_architecture(_language_keys(Keys(name, config))), checkpoint=read_checkpoint(config))
+    keys = Keys(name, config)
+    model = replace(_architecture(_language_keys(keys)), checkpoint=read_checkpoint(config))
+    if not (family := vision_family(keys)):
+        return model
+    model = replace(model, layer_list=family.layer_list)
+    try:
+        return replace(model, tower=read_tower(keys, family, model))
+    except InputError as error:  # it matters only to a job with images
+        return replace(model, tower_fault=str(error))
+
+
+def language_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal config's language model as a plain causal one; any other config as it is."""
+    outer = Keys("The model", config)
+    keys = _language_keys(outer)
+    if keys is outer:
+        return dict(config)
+    family = FAMILIES.get(keys.text("model_type"))
+    defaults = {**(family.nested_sizes if family else {}), **keys.defaults}
+    if "num_experts" in keys.values:
+        defaults.pop("num_local_experts", None)
+    plain = {key: value for key, value in {**defaults, **keys.values}.items() if key not in _NOT_LANGUAGE}
+    for key in ("rope_scaling", "rope_parameters"):
+        rope = keys.section(key).values
+        if "mrope_section" in rope:  # on text alone, multimodal rope is plain rope
+            kept = {name: value for name, value in rope.items() if "mrope" not in f"{name} {value}"}
+            plain[key] = kept if "type" in kept else {"rope_type": "default", **kept}
+    return plain
 
 
 def _architecture(keys: Keys) -> Model:
@@ -53,6 +82,9 @@ def _architecture(keys: Keys) -> Model:
 
 def _language_keys(keys: Keys) -> Keys:
     """The config itself, or the language model's part of a multimodal one."""
+    if family := vision_family(keys):
+        keys.refuse(_UNSUPPORTED)
+        return text_keys(keys, family)
     if keys.get("text_config") is None:
         return keys
     keys.refuse(_UNSUPPORTED)

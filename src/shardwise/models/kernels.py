@@ -17,7 +17,7 @@ class Matmul(NamedTuple):
 
 
 class Attend(NamedTuple):
-    """Causal attention over whole sequences, fused so that scores never reach memory."""
+    """Attention over whole sequences, fused so that scores never reach memory."""
 
     batch: float
     seq_len: int
@@ -26,12 +26,13 @@ class Attend(NamedTuple):
     qk_dim: int
     v_dim: int
     window: int | None = None
+    causal: bool = True
 
     @property
     def mean_keys(self) -> float:
         """Keys that a query attends to, on average."""
         reach = min(self.window or self.seq_len, self.seq_len)
-        return reach - reach * (reach - 1) / (2 * self.seq_len)
+        return reach - reach * (reach - 1) / (2 * self.seq_len) if self.causal else reach
 
     @property
     def flops(self) -> float:

@@ -3,6 +3,7 @@
 Time, memory, FLOPs and parameter counts all derive from these lists, so they cannot disagree.
 """
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from shardwise.models.architecture import Attention, LatentAttention, Layer, Mlp, Model, Moe
@@ -86,16 +87,16 @@ def head_block(model: Model, split: Split) -> list[Operator]:
     """The final norm and the vocabulary projection, with its weight even where that is tied."""
     kept_bytes = split.own_tokens * model.hidden * split.element_bytes
     return [
-        _norm("norm", model, split, split.own_tokens, model.hidden),
-        _projection("head", "column", split.tokens, model.hidden, model.vocab / split.tp, False, kept_bytes),
+        normalize("norm", model, split, split.own_tokens, model.hidden),
+        projection("head", "column", split.tokens, model.hidden, model.vocab / split.tp, False, kept_bytes),
     ]
 
 
 def mtp_block(model: Model, split: Split) -> list[Operator]:
     """What a multi-token-prediction layer adds to an ordinary one: it merges in the next token."""
     kept_bytes = split.own_tokens * 2 * model.hidden * split.input_bytes
-    norm = _norm("norm", model, split, split.own_tokens, model.hidden)
-    merge = _projection(
+    norm = normalize("norm", model, split, split.own_tokens, model.hidden)
+    merge = projection(
         "merge", "column", split.tokens, 2 * model.hidden, model.hidden / split.tp, False, kept_bytes
     )
     return [norm, norm, merge]
@@ -103,18 +104,24 @@ def mtp_block(model: Model, split: Split) -> list[Operator]:
 
 def _with_residual(model: Model, layer: Layer, split: Split, body: list[Operator]) -> list[Operator]:
     elements = split.own_tokens * model.hidden
-    norm = _norm("norm", model, split, split.own_tokens, model.hidden)
+    norm = normalize("norm", model, split, split.own_tokens, model.hidden)
     mask_bytes = elements if model.hidden_dropout else 0
     add = Stream(3 * elements * split.element_bytes + mask_bytes)
+    size_bytes = elements * split.element_bytes
     return [
         *([norm] if layer.norms != "post" else []),
         *body,
         *([norm] if layer.norms != "pre" else []),
+        *(
+            [Operator("scale", "pointwise", Stream(2 * size_bytes), model.hidden, size_bytes)]
+            if layer.scaled
+            else []
+        ),
         Operator("residual", "pointwise", add, saved_bytes=mask_bytes),
     ]
 
 
-def _norm(name: str, model: Model, split: Split, rows: float, width: float) -> Operator:
+def normalize(name: str, model: Model, split: Split, rows: float, width: float) -> Operator:
     elements, size = rows * width, split.element_bytes
     parameters = width * (2 if model.norm_bias else 1)
     if split.fused or model.norm == "layer":
@@ -124,7 +131,7 @@ def _norm(name: str, model: Model, split: Split, rows: float, width: float) -> O
     return Operator(name, "pointwise", kernel, parameters, elements * (FP32_BYTES + size))
 
 
-def _projection(
+def projection(
     name: str, role: Role, rows: float, inputs: float, outputs: float, bias: bool, saved_bytes: float
 ) -> Operator:
     return Operator(name, role, Matmul(rows, outputs, inputs), (inputs + bias) * outputs, saved_bytes)
@@ -144,15 +151,25 @@ def _attention(model: Model, attention: Attention, split: Split) -> list[Operato
     heads, kv_heads = attention.heads / split.tp, attention.kv_heads / split.tp
     width = (heads + 2 * kv_heads) * dim
     kept_bytes = _block_input_bytes(model, split)
-    operators = [_projection("qkv", "column", tokens, model.hidden, width, attention.qkv_bias, kept_bytes)]
+    operators = [projection("qkv", "column", tokens, model.hidden, width, attention.qkv_bias, kept_bytes)]
+    normed = replace(model, norm="rms", norm_bias=False) if attention.rms_qk_norm else model
     for count in (heads, kv_heads):
         if attention.qk_norm == "head":
-            operators.append(_norm("qk_norm", model, split, tokens * count, dim))
+            operators.append(normalize("qk_norm", normed, split, tokens * count, dim))
         elif attention.qk_norm == "full":
-            operators.append(_norm("qk_norm", model, split, tokens, count * dim))
+            operators.append(normalize("qk_norm", normed, split, tokens, count * dim))
     if model.positions == "rope":
         operators.append(_rope(tokens * (heads + kv_heads) * dim, split))
-    core = Attend(split.batch / split.cp, split.seq_len, heads, max(kv_heads, 1), dim, dim, attention.window)
+    core = Attend(
+        split.batch / split.cp,
+        split.seq_len,
+        heads,
+        max(kv_heads, 1),
+        dim,
+        dim,
+        attention.window,
+        attention.causal,
+    )
     operators += _core(model, core, split, sinks=heads if attention.sinks else 0)
     operators.append(_output(model, heads * dim, attention.out_bias, split))
     return operators
@@ -164,19 +181,19 @@ def _latent_attention(model: Model, mla: LatentAttention, split: Split) -> list[
     kept_bytes = _block_input_bytes(model, split)
     kv_width, kv_bytes = heads * (mla.nope_dim + mla.v_dim), tokens * mla.kv_rank * split.input_bytes
     operators = [
-        _projection("kv_down", "linear", own, hidden, mla.kv_rank + mla.rope_dim, mla.bias, kept_bytes),
-        _norm("latent_norm", model, split, own, mla.kv_rank),
-        _projection("latent_up", "column", tokens, mla.kv_rank, kv_width, False, kv_bytes),
+        projection("kv_down", "linear", own, hidden, mla.kv_rank + mla.rope_dim, mla.bias, kept_bytes),
+        normalize("latent_norm", model, split, own, mla.kv_rank),
+        projection("latent_up", "column", tokens, mla.kv_rank, kv_width, False, kv_bytes),
     ]
     if mla.q_rank:
         q_bytes = own * mla.q_rank * split.input_bytes
         operators += [
-            _projection("q_down", "linear", own, hidden, mla.q_rank, mla.bias, 0),
-            _norm("latent_norm", model, split, own, mla.q_rank),
-            _projection("latent_up", "column", tokens, mla.q_rank, heads * qk_dim, False, q_bytes),
+            projection("q_down", "linear", own, hidden, mla.q_rank, mla.bias, 0),
+            normalize("latent_norm", model, split, own, mla.q_rank),
+            projection("latent_up", "column", tokens, mla.q_rank, heads * qk_dim, False, q_bytes),
         ]
     else:
-        operators.append(_projection("latent_up", "column", tokens, hidden, heads * qk_dim, False, 0))
+        operators.append(projection("latent_up", "column", tokens, hidden, heads * qk_dim, False, 0))
     # Joining the rotated part to the rest copies the whole of the queries and keys.
     operators.append(_rope(tokens * heads * 2 * qk_dim, split._replace(fused=True)))
     core = Attend(split.batch / split.cp, split.seq_len, heads, heads, qk_dim, mla.v_dim)
@@ -196,12 +213,13 @@ def _core(model: Model, core: Attend, split: Split, sinks: float) -> list[Operat
         output_bytes = queries * core.v_dim * size if split.input_bytes < size else 0
         return [inputs, Operator("core", "attention", core, 0, queries * FP32_BYTES + output_bytes)]
     rows, groups = split.seq_len / split.cp, max(1, round(split.batch * core.heads))
-    scores = queries * split.seq_len
+    keys = split.seq_len if core.causal else core.mean_keys
+    scores = queries * keys
     operators = [
         inputs,
-        Operator("core", "attention", Matmul(rows, split.seq_len, core.qk_dim, groups)),
+        Operator("core", "attention", Matmul(rows, keys, core.qk_dim, groups)),
         Operator("core", "attention", Stream(2 * scores * size), 0, scores * size),
-        Operator("core", "attention", Matmul(rows, core.v_dim, split.seq_len, groups)),
+        Operator("core", "attention", Matmul(rows, core.v_dim, keys, groups)),
         Operator("core", "attention", Stream(2 * queries * core.v_dim * size)),
     ]
     if model.attention_dropout:
@@ -213,7 +231,7 @@ def _core(model: Model, core: Attend, split: Split, sinks: float) -> list[Operat
 
 def _output(model: Model, width: float, bias: bool, split: Split) -> Operator:
     kept_bytes = split.tokens * width * split.input_bytes
-    return _projection("out", "row", split.tokens, width, model.hidden, bias, kept_bytes)
+    return projection("out", "row", split.tokens, width, model.hidden, bias, kept_bytes)
 
 
 def _activation(name: str, mlp: Mlp, elements: float, split: Split) -> Operator:
@@ -229,9 +247,9 @@ def _mlp(model: Model, mlp: Mlp, split: Split) -> list[Operator]:
     tokens, width = split.tokens, mlp.width / split.tp
     kept_bytes = _block_input_bytes(model, split)
     return [
-        _projection("up", "column", tokens, model.hidden, width * (1 + mlp.gated), mlp.bias, kept_bytes),
+        projection("up", "column", tokens, model.hidden, width * (1 + mlp.gated), mlp.bias, kept_bytes),
         _activation("activation", mlp, tokens * width, split),
-        _projection("down", "row", tokens, width, model.hidden, mlp.bias, tokens * width * split.input_bytes),
+        projection("down", "row", tokens, width, model.hidden, mlp.bias, tokens * width * split.input_bytes),
     ]
 
 
@@ -252,7 +270,7 @@ def _moe(model: Model, moe: Moe, split: Split) -> list[Operator]:
     shuffle = Stream((own + (2 * sorts - 1) * rows) * hidden * size, launches=2 * sorts)
     scores_bytes = own * moe.experts * FP32_BYTES
     operators = [
-        _projection("router", "router", own, hidden, moe.experts, moe.router_bias, own * hidden * size),
+        projection("router", "router", own, hidden, moe.experts, moe.router_bias, own * hidden * size),
         Operator("top_k", "pointwise", Stream(12 * scores_bytes, launches=12), saved_bytes=2 * scores_bytes),
         Operator("permute", "pointwise", shuffle),
         experts("expert_up", hidden, width * (1 + moe.expert.gated)),
@@ -264,7 +282,7 @@ def _moe(model: Model, moe: Moe, split: Split) -> list[Operator]:
         up, *rest = _mlp(model, moe.shared, split)
         operators += [up._replace(saved_bytes=0), *rest]  # the router keeps the same input
     if moe.shared_gate:
-        operators.append(_projection("shared_gate", "router", own, hidden, 1, False, own * hidden * size))
+        operators.append(projection("shared_gate", "router", own, hidden, 1, False, own * hidden * size))
     return operators
 
 

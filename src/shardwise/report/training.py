@@ -8,6 +8,7 @@ from rich.text import Text
 
 from shardwise.report import parts
 from shardwise.report.parts import count, figure, heading
+from shardwise.report.vision import images_line, parts_report, place, vision_options
 from shardwise.training.estimate import Estimate, Padding
 from shardwise.training.explain import TIME_PARTS, remedy
 from shardwise.training.layout import Layout
@@ -58,6 +59,8 @@ def _title(result: Estimate) -> Iterator[RenderableType]:
     yield Text(
         f"{result.global_batch:,} sequences of {length} a step, {result.framework}, {result.layout.precision}"
     )
+    if result.vision:
+        yield images_line(result.vision)
 
 
 def _details(result: Estimate) -> Iterator[RenderableType]:
@@ -84,12 +87,20 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
     yield parts.facts(rows)
     if result.padding:
         yield from _padding(result.padding, result.variable_seq_lengths)
+    if result.vision:
+        yield from parts_report(result.vision)
     piped = len(result.stages) > 1
     yield heading("Time" + ", on the busiest stage" * piped)
     yield parts.shares({TIME_PARTS[part]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
-    index = [stage.memory_breakdown_gib for stage in result.stages].index(result.memory_breakdown_gib)
-    yield heading(f"Memory{f' of stage {index}' * piped}, at its peak {_PEAKS[result.stages[index].peak_at]}")
-    spare_gib = result.device_gib - result.stages[index].needed_gib
+    breakdowns = [stage.memory_breakdown_gib for stage in result.stages]
+    if result.vision and result.memory_breakdown_gib not in breakdowns:
+        title, needed_gib = "Memory of the vision tower, at its peak", result.vision.tower.needed_gib
+    else:
+        index = breakdowns.index(result.memory_breakdown_gib)
+        title = f"Memory{f' of stage {index}' * piped}, at its peak {_PEAKS[result.stages[index].peak_at]}"
+        needed_gib = result.stages[index].needed_gib
+    yield heading(title)
+    spare_gib = result.device_gib - needed_gib
     allocator = {
         "allocator": result.memory_breakdown_gib["allocator"] - spare_gib,
         "cache, freed on demand": spare_gib,
@@ -149,6 +160,8 @@ def _options(result: Estimate) -> Iterator[str]:
             yield f"--{spelt}" if value else f"--no-{spelt}"
         else:
             yield f"--{spelt}={_runs(value) if isinstance(value, tuple) else value}"
+    if result.vision:
+        yield from vision_options(result.vision)
 
 
 def _runs(numbers: Sequence[int]) -> str:
@@ -205,14 +218,16 @@ def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> Renderable
             rank,
             *(getattr(each.layout, name) for name in names),
             _recompute(each.layout) + _features(each.layout),
+            *([place(each.vision)] if each.vision else []),
             figure(each.step_time_s),
             f"{each.mfu:.0%}",
             f"{each.needed_gib:.0f}",
         )
         for rank, each in named
     )
-    header = ("", *(name.replace("micro_batch", "mb") for name in names), "recompute", "step s", "MFU", "GiB")
-    return parts.table(header, rows, words=(0, len(names) + 1))
+    header = ("", *(name.replace("micro_batch", "mb") for name in names), "recompute")
+    tower = ("tower",) * any(each.vision for _, each in named)
+    return parts.table((*header, *tower, "step s", "MFU", "GiB"), rows, words=(0, len(names) + 1))
 
 
 def _gain(baseline: Estimate, speedup: float) -> str:

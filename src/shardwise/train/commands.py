@@ -25,6 +25,7 @@ from shardwise.training.plan import ClusterPlan, Plan, plan_cluster, ranked
 from shardwise.training.resolve import resolve_job, resolve_layout
 from shardwise.training.settings import LayoutSettings, PlanSettings, Settings
 from shardwise.training.space import Space
+from shardwise.training.vision.placement import placed
 from shardwise.validation import validate
 
 MAX_CLUSTERS = 64  # device types * cluster sizes * precisions in one plan
@@ -73,8 +74,8 @@ def plan(
     jobs: dict[int, tuple[Job, Settings]] = {}
     for given in _each_cluster(options):
         own = inputs.under(given)
-        job = resolve_job(inputs.model, inputs.device(given.get("device")), own)
         kept = {name: value for name, value in own.items() if name not in LayoutSettings.__annotations__}
+        job = resolve_job(inputs.model, inputs.device(given.get("device")), cast(Settings, kept | pins))
         cluster = plan_cluster(Space(job, cast(Settings, kept | pins)), constants, top, headroom_gib)
         cluster = replace(cluster, plans=tuple(_with_bill(each, own) for each in cluster.plans))
         jobs |= {id(each): (job, own) for each in cluster.plans}
@@ -93,7 +94,7 @@ def plan(
         )
     if from_file is not None:
         try:
-            baseline = _with_bill(_estimate(job, own, constants), own)
+            baseline = _with_bill(_estimate(placed(job, own), own, constants), own)
         except InputError as error:
             notes.append(f"The layout in {Path(from_file).name} cannot run here: {error}")
     too_close = sum(each.step_time_s < (1 + constants.train.tie) * plans[0].step_time_s for each in plans[1:])
@@ -179,6 +180,7 @@ def _with_bill(result: Estimate, settings: Settings) -> Estimate:
 
 def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str, ...]:
     """Write the plan, and its flags where the framework takes Megatron's. Returns what to tell the user."""
+    job = placed(job, result.vision.settings) if result.vision else job
     vocab_size = (
         job.model.vocab if job.model.vocab != inputs.model.vocab or not inputs.origin.config else None
     )
@@ -190,6 +192,11 @@ def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str
                 raise InputError(fault)
             args = megatron_args(job, result.layout, inputs.script)
             files[args_path], notes = args.text, list(args.notes)
+            if job.vision:
+                notes.append(
+                    f"Megatron's flags cannot express a vision tower: {args_path.name} has the language "
+                    f"model alone, on {job.cluster.devices:,} devices. plan.yaml has both parts."
+                )
         except InputError as error:
             notes.append(f"No flags were written: {error}")
     for path, text in files.items():

@@ -114,7 +114,8 @@ def busiest_stage_s(
         most += 1
     # Either the stage with the head takes what the others leave, or one of them takes a layer more.
     with_head_s = min((most + 1) * layer_s, last_s + (layers - (pp - 1) * most) * layer_s)
-    return max(whole_s / pp, most * layer_s, last_s, with_head_s)
+    tower_s = costs.tower.work_s if costs.tower else 0
+    return max(whole_s / pp, most * layer_s, last_s, with_head_s, tower_s)
 
 
 def update_s(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> float:

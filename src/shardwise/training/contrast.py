@@ -20,6 +20,9 @@ def contrast(best: Estimate, other: Estimate, too_close: int) -> str:
         value = getattr(other.layout, name)
         if value != getattr(best.layout, name) and value is not None and not (name == "etp" and dense):
             changes.append(f"{name} {str(value).lower()}")
+    if best.vision and other.vision:
+        differing = other.vision.settings.items() - best.vision.settings.items()
+        changes += [f"{name} {value}" for name, value in sorted(differing)]
     gap = other.step_time_s / best.step_time_s - 1
     extra_s = {part: other.time_breakdown_s[part] - time_s for part, time_s in best.time_breakdown_s.items()}
     lost, won = max(extra_s, key=extra_s.__getitem__), min(extra_s, key=extra_s.__getitem__)

@@ -21,10 +21,13 @@ from shardwise.training.memory import (
     stage_memory,
     stage_parameters,
 )
-from shardwise.training.pricer import LayerPricer
 from shardwise.training.replay import steady_work_s
 from shardwise.training.state import state_for
 from shardwise.training.step import Step, step_for
+from shardwise.training.vision.feed import Feed, feed_for
+from shardwise.training.vision.parts import VisionEstimate, vision_estimate
+from shardwise.training.vision.placement import sample_flops
+from shardwise.training.vision.pricers import pricer_for, probe_state
 
 JOB_SETTINGS = (
     "framework",
@@ -108,6 +111,7 @@ class Estimate:
     lengths: str | None = None
     variable_seq_lengths: bool = False
     padding: Padding | None = None
+    vision: VisionEstimate | None = None
     timed_by: str = "model"  # or "run" or "cut-down run", in a search that measures
     days: float | None = None
     cost: float | None = None
@@ -118,26 +122,41 @@ class Estimate:
         result = asdict(self)
         names = (*JOB_SETTINGS, *(key for key in ("lengths", "variable_seq_lengths") if result[key]))
         result["layout"] = {**{key: result[key] for key in names}, **result["layout"]}
+        if self.vision:
+            result["layout"] |= self.vision.settings
+        else:
+            del result["vision"]
         return result
 
 
 def price(job: Job, layout: Layout, constants: Constants) -> tuple[Step, list[StageMemory]]:
-    """A layout's step and memory, whether or not its framework would run it."""
+    """A layout's step and memory, whether or not its framework would run it.
+
+    A vision tower on its own devices counts as a stage after the last.
+    """
     step, _, memory = _price(job, layout, constants)
-    return step, memory
+    feed = _feed(step)
+    return (feed.joined(step), [*memory, feed.peak(job, layout)]) if feed else (step, memory)
+
+
+def _feed(step: Step) -> Feed | None:
+    vision = step.machine.job.vision
+    return feed_for(step.machine, vision, step.layout) if vision and vision.devices else None
 
 
 def _price(job: Job, layout: Layout, constants: Constants) -> tuple[Step, LayerCosts, list[StageMemory]]:
     """The mean step, with the costs and the memory of the worst."""
     machine = machine_for(job, constants)
     state = state_for(machine, layout)
+    if job.vision and job.vision.alone:
+        state = probe_state(job, layout, state)
     if job.uneven:
         from shardwise.training.uneven import LengthPricer  # NumPy is slow to load
 
         pricer = LengthPricer(machine)
         step, costs = pricer.step(layout, state), pricer.worst_costs(layout)
     else:
-        costs = LayerPricer(machine).costs(layout)
+        costs = pricer_for(machine).costs(layout)
         step = step_for(machine, layout, costs, state)
     return step, costs, stage_memory(machine, layout, costs, state)
 
@@ -158,20 +177,28 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
             strict=True,
         )
     )
-    worst = max(stages, key=lambda stage: (round(stage.device_gib, 6), stage.needed_gib))
-    needed_gib = max(stage.needed_gib for stage in stages)
-    flops = 3 * _forward_flops(job) * job.global_batch
+    held, flops, vision = list(stages), 3 * _forward_flops(job) * job.global_batch, None
+    if feed := _feed(step):
+        own_s, time_s = time_s, feed.joined(step).time_s()
+        breakdown_s["vision"] += time_s - own_s
+        held.append(_stage(feed.allocator, 0, 0, feed.pass_s, feed.peak(job, layout)))
+    if job.vision and not job.vision.alone:
+        vision = vision_estimate(job.vision, step, memory, feed)
+        flops += sample_flops(job.vision) * job.global_batch
+    tower_parameters = vision.tower.parameters if vision else 0
+    worst = max(held, key=lambda stage: (round(stage.device_gib, 6), stage.needed_gib))
+    needed_gib = max(stage.needed_gib for stage in held)
     return Estimate(
         model=ModelSize(
             name=model.name,
             layers=len(model.layers),
-            parameters=counts.parameters(model),
-            active_parameters=counts.active_parameters(model),
+            parameters=counts.parameters(model) + tower_parameters,
+            active_parameters=counts.active_parameters(model) + tower_parameters,
         ),
         framework=job.framework.name,
         year=job.year,
         device=cluster.device.name,
-        devices=cluster.devices,
+        devices=job.all_devices,
         devices_per_node=cluster.devices_per_node,
         inter_node_gbit_s=cluster.inter_node_gbit_s,
         seq_len=job.seq_len,
@@ -181,8 +208,8 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         step_time_s=time_s,
         step_time_low_s=time_s / (1 + spread),
         step_time_high_s=time_s * (1 + spread),
-        tokens_per_s_per_device=job.global_batch * job.mean_len / time_s / cluster.devices,
-        mfu=flops / time_s / cluster.devices / cluster.device.peak_flops("bf16"),
+        tokens_per_s_per_device=job.global_batch * job.mean_len / time_s / job.all_devices,
+        mfu=flops / time_s / job.all_devices / cluster.device.peak_flops("bf16"),
         allocated_gib=worst.allocated_gib,
         reserved_gib=worst.reserved_gib,
         device_gib=worst.device_gib,
@@ -198,6 +225,7 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         lengths=lengths_text(job.lengths) or None,
         variable_seq_lengths=job.variable_seq_lengths,
         padding=_padding(job, layout, constants, time_s) if job.lengths else None,
+        vision=vision,
         notes=tuple(caveats(job, layout, calibration, needed_gib)),
     )
 

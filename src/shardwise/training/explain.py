@@ -19,6 +19,7 @@ TIME_PARTS = {
     "tp": "tp traffic",
     "cp": "cp traffic",
     "ep": "expert traffic",
+    "vision": "vision tower",
     "pp": "pipeline sends",
     "bubble": "pipeline bubble",
     "dp": "dp traffic",
@@ -61,6 +62,7 @@ def remedy(part: str, layout: Layout, devices_per_node: int) -> str:
             "less etp": layout.etp > 1,
             "less ep": layout.ep > 1,
         },
+        "vision": {"another vision_devices": True, "fewer or smaller images": True},
         "pp": {"less vpp": layout.vpp > 1, "a faster network": True},
         "bubble": {"more vpp": layout.schedule != "dualpipev", "more micro-batches": True, "less pp": pp},
         "dp": {
@@ -93,6 +95,10 @@ def caveats(job: Job, layout: Layout, calibration: Calibration, needed_gib: floa
         yield NEEDS_LENGTHS
     if job.uneven:
         yield "No measured run has uneven lengths, so the real step may fall outside its range more often."
+    if job.vision:
+        yield "No measured run has a vision tower, so the real step may fall outside its range more often."
+    elif job.model.tower:
+        yield "The vision tower is left out; give --images-per-sample and --tokens-per-image to price it."
     if job.model.moe:
         yield "Routing is taken to be even; a skewed router costs more time and memory."
 

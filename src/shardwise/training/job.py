@@ -2,26 +2,46 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from shardwise.costs.constants import NEWEST_YEAR
 from shardwise.hardware.device import Cluster
 from shardwise.models import counts
-from shardwise.models.architecture import Layer, Model
+from shardwise.models.architecture import Layer, Model, Tower
 from shardwise.training.frameworks import Framework
 from shardwise.training.layout import AttentionKernel, Dispatcher, Layout, Precision
 from shardwise.training.lengths import Bins, mean_length
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Vision:
+    """A job's images, and where their tower runs."""
+
+    tower: Tower
+    images: int  # in a sample
+    tokens: int  # of an image, as the language model sees it
+    frozen: bool = False  # all but the mergers
+    devices: int = 0  # of its own; with none it runs on the first stage
+    tp: int | None = None  # None is the default of its place
+    recompute: Literal["none", "full"] = "none"
+    alone: bool = False  # the job's model is the tower itself
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     model: Model
-    cluster: Cluster
+    cluster: Cluster  # without the tower's own devices
     framework: Framework
     seq_len: int
     global_batch: int
     year: int = NEWEST_YEAR
     lengths: Bins = ()  # none above seq_len; empty if every sequence has seq_len
     variable_seq_lengths: bool = False
+    vision: Vision | None = None
+
+    @property
+    def all_devices(self) -> int:
+        return self.cluster.devices + (self.vision.devices if self.vision else 0)
 
     @cached_property
     def layer_kinds(self) -> tuple[Layer, ...]:

@@ -47,6 +47,17 @@ class Cost(NamedTuple):
         )
 
 
+class TowerLoad(NamedTuple):
+    """What a vision tower puts on a device of the first stage, for one micro-batch."""
+
+    work_s: float = 0  # the first four are part of `LayerCosts.first`
+    transfer_s: float = 0  # of that work
+    parameters: float = 0  # that are trained
+    kept_bytes: float = 0
+    frozen_bytes: float = 0
+    working_bytes: float = 0  # alive only inside one of its layers
+
+
 @dataclass(frozen=True)
 class LayerCosts:
     """A model's costs under one cut: one choice of tp, cp, ep, etp, their switches and the micro-batch."""
@@ -65,6 +76,7 @@ class LayerCosts:
     weight_grad_bytes: float  # 16-bit gradients of one layer's weights
     input_bytes: float  # of a layer, for the whole micro-batch
     boundary_bytes: float  # what a stage sends to the next
+    tower: TowerLoad | None = None
 
     @cached_property
     def whole(self) -> Cost:

@@ -60,6 +60,9 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
         held = Held(gradients, saved - logits, logits, own_logits, stage == 0, stage == last_stage)
         name, *rest = max(moments(held), key=lambda moment: sum(moment[1:]))
         gradients, activations, logits, workspace = rest
+        if costs.tower and not stage:  # it runs while the chunk's own layers hold one micro-batch less
+            weights += costs.tower.frozen_bytes
+            workspace += max(0, costs.tower.working_bytes - (kept_bytes[0] - costs.first.saved_bytes))
         allocated = weights + gradients + optimizer + activations + logits + workspace
         stages.append(
             StageMemory(name, weights, gradients, optimizer, activations, logits, workspace, allocated)

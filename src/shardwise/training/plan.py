@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from shardwise.costs.constants import Calibration, Constants
@@ -12,6 +13,7 @@ from shardwise.training.legality import pin_fault, why_empty
 from shardwise.training.search import Search
 from shardwise.training.shortfall import largest_part, leanest, smallest_cluster
 from shardwise.training.space import Space
+from shardwise.training.vision.search import VisionSearch, placements
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -72,6 +74,9 @@ class Plan:
 
 def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib: float | None) -> ClusterPlan:
     """Unless told a headroom, leave a margin for the estimate's error, where some layout allows that."""
+    if space.job.vision:  # one placement stands for all, where nothing is legal or nothing fits
+        spaces = placements(space)
+        space = next((each for each in spaces if not why_empty(each)), spaces[0])
     job, device = space.job, space.job.cluster.device
     constants = calibration.constants(device, job.framework.name)
     free_gib = headroom_gib or 0.0
@@ -80,16 +85,21 @@ def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib:
             f"--headroom-gib is {free_gib:g}, but {device.name} has only {device.hbm_gib:g} GiB."
         )
     result = ClusterPlan(
-        device=device.name, devices=job.cluster.devices, precision=space.pins.get("precision", "bf16")
+        device=device.name, devices=job.all_devices, precision=space.pins.get("precision", "bf16")
     )
+    towers = job.all_devices - job.cluster.devices
     if fault := pin_fault(space):
         return replace(result, reason=fault)
     if fault := why_empty(space):
-        return replace(
-            result, reason=fault, usable_devices=largest_part(_at_worst(space), constants, free_gib)
-        )
+        usable = largest_part(_at_worst(space), constants, free_gib)
+        return replace(result, reason=fault, usable_devices=usable and usable + towers)
 
     def searched(spare_gib: float) -> ClusterPlan:
+        if job.vision:
+            search_for = partial(_search, constants=constants, headroom_gib=spare_gib)
+            joint = VisionSearch(space, job.vision, constants, search_for)
+            plans = tuple(estimate(own, layout, calibration) for _, own, layout in joint.best(top))
+            return replace(result, plans=plans, layouts_considered=joint.considered)
         search = _search(space, constants, spare_gib)
         plans = tuple(estimate(job, layout, calibration) for _, layout in search.best(top))
         return replace(result, plans=plans, layouts_considered=search.considered)
@@ -104,12 +114,15 @@ def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib:
     miss = estimate(job, layout, calibration)
     if headroom_gib is None and miss.fits:
         return replace(result := searched(0), plans=result.plans or (miss,))
+    tower_gib = miss.vision.tower.needed_gib if towers and miss.vision else 0
+    tower_fits = tower_gib <= device.hbm_gib - free_gib
+    smallest = smallest_cluster(_at_worst(space), constants, free_gib) if tower_fits else None
     return replace(
         result,
         reason=f"The leanest layout needs {miss.needed_gib:.1f} GiB a device, "
         f"and has {device.hbm_gib - free_gib:g}.",
         nearest_miss=miss,
-        smallest_devices=smallest_cluster(_at_worst(space), constants, free_gib),
+        smallest_devices=smallest and smallest + towers,
     )
 
 

@@ -15,6 +15,7 @@ from shardwise.training.layout import Layout
 from shardwise.training.lengths import MAX_SEQ_LEN, parse_lengths
 from shardwise.training.settings import MAX_CHUNKS, Settings
 from shardwise.training.stages import default_split
+from shardwise.training.vision.placement import placed, read_vision
 
 
 def require(settings: Mapping[str, Any], *names: str) -> None:
@@ -27,7 +28,7 @@ def resolve_job(model: Model, device: Device, settings: Settings) -> Job:
     require(settings, "devices", "lengths" if "lengths" in settings else "seq_len", "global_batch")
     longest = settings.get("seq_len", MAX_SEQ_LEN)
     lengths = parse_lengths(settings["lengths"], longest) if "lengths" in settings else ()
-    return Job(
+    job = Job(
         model=replace(model, vocab=settings.get("vocab_size", model.vocab)),
         cluster=cluster_of(
             device, settings["devices"], settings.get("devices_per_node"), settings.get("inter_node_gbit_s")
@@ -38,7 +39,9 @@ def resolve_job(model: Model, device: Device, settings: Settings) -> Job:
         year=settings.get("year", NEWEST_YEAR),
         lengths=lengths,
         variable_seq_lengths=settings.get("variable_seq_lengths", False),
+        vision=read_vision(model, settings),
     )
+    return placed(job, settings)
 
 
 def resolve_layout(job: Job, settings: Settings) -> Layout:

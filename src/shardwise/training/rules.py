@@ -27,7 +27,8 @@ def arithmetic_faults(job: Job, layout: Layout) -> Iterator[str]:
     if devices % (tp * pp * cp):
         yield (
             f"tp {tp} * pp {pp} * cp {cp} = {tp * pp * cp} does not divide {devices} devices; "
-            f"make --devices a multiple of {tp * pp * cp}."
+            f"make --devices{' less --vision-devices' * (job.all_devices > devices)} "
+            f"a multiple of {tp * pp * cp}."
         )
     if layout.devices != devices:
         yield (
@@ -120,6 +121,8 @@ def layer_faults(job: Job, layout: Layout) -> Iterator[str]:
         mlp = layer.mlp if isinstance(layer.mlp, Mlp) else layer.mlp.shared
         if mlp and mlp.width % tp:
             yield f"tp {tp} does not divide the MLP width {mlp.width} of {model.name}."
+    if (vision := job.vision) and not vision.devices and tp % (vision.tp or 1):
+        yield f"on the first stage vision_tp {vision.tp} must divide tp {tp}; or set --vision-devices."
     if layout.sequence_parallel and job.seq_len % (tp * layout.cp):
         yield f"sequence_parallel needs tp {tp} * cp {layout.cp} to divide seq_len {job.seq_len}."
     if layout.tp_overlap and not framework.tp_overlap:

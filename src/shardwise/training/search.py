@@ -7,7 +7,7 @@ that is left can beat it.
 
 import heapq
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -21,15 +21,15 @@ from shardwise.training.fitting import Fitter
 from shardwise.training.layers import LayerCosts
 from shardwise.training.layout import Layout
 from shardwise.training.memory import GIB, allocator_for
-from shardwise.training.pricer import LayerPricer
 from shardwise.training.space import Space
 from shardwise.training.state import State, state_for
-from shardwise.training.step import step_for, with_overheads_s
+from shardwise.training.step import Step, step_for, with_overheads_s
+from shardwise.training.vision.pricers import pricer_for
 
 # A bound, the layout so far, and the step that takes it further; None once the bound is its time.
 Node = tuple[float, Layout, "Callable[[Layout], Iterator[Node]] | None"]
 
-_FINALISTS = 5
+FINALISTS = 5
 CUT_SWITCHES = ("cp_mode", "dispatcher", "tp_overlap", *FEATURES)
 _ROUNDING = 1 - 1e-9  # a bound that rounding lifted past the time would reorder equals
 
@@ -37,6 +37,25 @@ _ROUNDING = 1 - 1e-9  # a bound that rounding lifted past the time would reorder
 def shape(layout: Layout) -> Hashable:
     """Layouts of one shape differ only in finer settings, and a search reports the best of them."""
     return layout.tp, layout.pp, layout.cp, layout.ep, layout.etp, layout.micro_batch
+
+
+def best_first(roots: Iterable[Node], family: Callable[[Layout], Hashable]) -> Iterator[tuple[float, Layout]]:
+    """The best whole layout of each family with its step time, fastest first."""
+    order, settled = count(), set()
+    queue = [(bound_s, next(order), layout, step) for bound_s, layout, step in roots]
+    heapq.heapify(queue)
+    while queue:
+        bound_s, _, layout, step = heapq.heappop(queue)
+        if layout.dp and family(layout) in settled:
+            continue
+        if step is None:
+            settled.add(family(layout))
+            yield bound_s, layout
+            continue
+        for child_s, child, further in step(layout):
+            if child_s < math.inf:
+                child_s = max(bound_s, child_s * _ROUNDING) if further else child_s
+                heapq.heappush(queue, (child_s, next(order), child, further))
 
 
 class Search:
@@ -47,7 +66,7 @@ class Search:
         job = replace(space.job, seq_len=seq_len) if seq_len else space.job
         self.space, self.considered = space, 0
         self.machine = machine_for(job, constants)
-        self.pricer = LayerPricer(self.machine)
+        self.pricer = pricer_for(self.machine)
         self.capacity_bytes = (job.cluster.device.hbm_gib - headroom_gib) * GIB
         self._states: dict[Hashable, State] = {}
         self._costs: dict[Hashable, LayerCosts] = {}
@@ -60,7 +79,7 @@ class Search:
 
     def best(self, top: int) -> list[tuple[float, Layout]]:
         """The first of `fastest`, each with its split polished, fastest first."""
-        finalists = islice(self.fastest(), max(top, _FINALISTS))
+        finalists = islice(self.fastest(), max(top, FINALISTS))
         polished = (
             self.fitter(layout, self.pricer.costs(layout)).polished(layout) for _, layout in finalists
         )
@@ -68,21 +87,15 @@ class Search:
 
     def fastest(self) -> Iterator[tuple[float, Layout]]:
         """The best layout of each shape with its step time, fastest first."""
-        order, settled = count(), set()
-        queue = [(bound_s, next(order), layout, step) for bound_s, layout, step in self._attention_cuts()]
-        heapq.heapify(queue)
-        while queue:
-            bound_s, _, layout, step = heapq.heappop(queue)
-            if layout.dp and self._family(layout) in settled:
-                continue
-            if step is None:
-                settled.add(self._family(layout))
-                yield bound_s, layout
-                continue
-            for child_s, child, further in step(layout):
-                if child_s < math.inf:
-                    child_s = max(bound_s, child_s * _ROUNDING) if further else child_s
-                    heapq.heappush(queue, (child_s, next(order), child, further))
+        return best_first(self.roots(), self._family)
+
+    def step(self, layout: Layout) -> Step:
+        """A whole layout's step, as `estimate` prices it."""
+        return step_for(self.machine, layout, self.costs(layout), self.state(layout))
+
+    def share_prices(self, other: "Search") -> None:
+        """With a search of the same job on a cluster where its layers cost the same."""
+        self.pricer, self._costs = other.pricer, other._costs
 
     def state(self, layout: Layout) -> State:
         key = (layout.tp, layout.dp * layout.cp, layout.ep * layout.etp, layout.zero, layout.shard_size)
@@ -106,7 +119,8 @@ class Search:
         """Of the layouts that share this, `fastest` yields one."""
         return shape(layout)
 
-    def _attention_cuts(self) -> Iterator[Node]:
+    def roots(self) -> Iterator[Node]:
+        """The cuts of attention, which are chosen first."""
         token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))
         for layout in self.space.attention_cuts():
             tokens = layout.micro_batch * self.machine.job.seq_len / (layout.cp * layout.tp)

@@ -1,7 +1,7 @@
 """The settings of a training job. Each has one name as a flag, a key, a column and an argument."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 from typing_extensions import TypedDict
@@ -55,6 +55,13 @@ class JobSettings(TypedDict, total=False):
         bool, Field(description="Pad each micro-batch only to its own longest sequence.")
     ]
     global_batch: Annotated[_Batch, Field(description="Sequences in a step.")]
+    images_per_sample: Annotated[
+        int, Field(ge=0, le=MAX_SEQ_LEN, description="Images in a sequence: prices the vision tower too.")
+    ]
+    tokens_per_image: Annotated[
+        Size, Field(le=MAX_SEQ_LEN, description="That the language model sees for one; part of seq_len.")
+    ]
+    freeze_vision: Annotated[bool, Field(description="Of the vision tower, train only the mergers.")]
     vocab_size: Annotated[Size, Field(le=MAX_WIDTH, description="Replaces the model's vocabulary size.")]
     attention: Annotated[AttentionKernel, Word, Field(description="The attention kernel; flash if unset.")]
     grad_dtype: Annotated[GradDtype, Word, Field(description="What gradients add up in; fp32 if unset.")]
@@ -106,6 +113,13 @@ class LayoutSettings(TypedDict, total=False):
         Sequence[_Layers],
         Counts,
         Field(description="Layers in each of the pp * vpp chunks, as 19,21,21,19 or 1,2x38,3."),
+    ]
+    vision_devices: Annotated[
+        int, Field(ge=0, le=MAX_DEVICES, description="Of devices, the tower's own; 0 is on the first stage.")
+    ]
+    vision_tp: Annotated[_Ranks, Field(description="Tensor-parallel ranks of the vision tower.")]
+    vision_recompute: Annotated[
+        Literal["none", "full"], Word, Field(description="What the vision tower recomputes in backward.")
     ]
 
 

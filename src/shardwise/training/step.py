@@ -59,6 +59,8 @@ class Step(NamedTuple):
         offload_s = count * layout.by_stage(costs.over_recomputed("offload_s", layout))[stage]
         parts["recompute"] = count * layout.by_stage(costs.redone_s(layout))[stage] - offload_s
         parts["offload"] = offload_s
+        if costs.tower:
+            parts["vision"] = count * costs.tower.work_s * (stage == 0)
         parts["pp"] = count * 2 * layout.vpp * send_times_s(self.machine, layout, costs)[0]
         if layout.schedule == "dualpipev":
             order = stage_order(layout.schedule, layout.pp, layout.vpp, count, stage)

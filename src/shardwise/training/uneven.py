@@ -15,6 +15,7 @@ from shardwise.training.pricer import LayerPricer
 from shardwise.training.replay import Timings, program_for, steady_work_s
 from shardwise.training.state import State, StateTimes
 from shardwise.training.step import Step, step_for
+from shardwise.training.vision.pricers import pricer_for
 
 Floats = NDArray[np.float64]
 
@@ -32,7 +33,7 @@ class LengthPricer:
     def costs(self, layout: Layout, length: int) -> LayerCosts:
         if length not in self._pricers:
             job = replace(self.machine.job, seq_len=length)
-            self._pricers[length] = LayerPricer(replace(self.machine, job=job))
+            self._pricers[length] = pricer_for(replace(self.machine, job=job))
         return self._pricers[length].costs(layout)
 
     def worst_costs(self, layout: Layout) -> LayerCosts:

@@ -22,7 +22,7 @@ from shardwise.training.layout import Layout
 from shardwise.training.replay import steady_work_s
 from shardwise.training.search import CUT_SWITCHES, Node, Search, shape
 from shardwise.training.space import Space
-from shardwise.training.step import step_for, with_overheads_s
+from shardwise.training.step import Step, step_for, with_overheads_s
 from shardwise.training.uneven import Floats, LengthPricer, mean_costs
 
 _FINALISTS = 32  # at most, beyond those that are asked for
@@ -67,12 +67,15 @@ class UnevenSearch(Search):
     def costs(self, layout: Layout) -> LayerCosts:
         return self._priced(layout).costs
 
+    def step(self, layout: Layout) -> Step:
+        return self._lengths.step(layout, self.state(layout))
+
     def _family(self, layout: Layout) -> Hashable:
         """Schedules bear unequal micro-batches differently, so each sends a finalist of its own."""
         return shape(layout), layout.schedule
 
     def _timed(self, layout: Layout) -> tuple[float, Layout]:
-        return self._lengths.step(layout, self.state(layout)).time_s(), layout
+        return self.step(layout).time_s(), layout
 
     def _polished(self, timed: tuple[float, Layout]) -> tuple[float, Layout]:
         _, layout = timed

@@ -1,0 +1,49 @@
+"""The two parts of a vision-language job, in a report."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from shardwise.report import parts
+from shardwise.report.parts import count, figure, heading
+from shardwise.training.vision.parts import VisionEstimate
+
+
+def images_line(vision: VisionEstimate) -> Text:
+    images = f"{vision.images_per_sample:,} image{'s' * (vision.images_per_sample > 1)}"
+    frozen = "; the tower is frozen, but for its mergers" * vision.freeze_vision
+    return Text(f"Each has {images} of {vision.tokens_per_image:,} tokens{frozen}")
+
+
+def vision_options(vision: VisionEstimate) -> Iterator[str]:
+    yield f"--vision-devices={vision.vision_devices}"
+    yield f"--vision-tp={vision.vision_tp}"
+    if vision.vision_recompute != "none":
+        yield f"--vision-recompute={vision.vision_recompute}"
+
+
+def place(vision: VisionEstimate) -> str:
+    """Its devices, and its recompute if it has any, as a cell of a ranking."""
+    where = f"{vision.vision_devices:,} own" if vision.vision_devices else "stage 0"
+    return where + ", full" * (vision.vision_recompute == "full")
+
+
+def parts_report(vision: VisionEstimate) -> Iterator[RenderableType]:
+    rows = (
+        (
+            name,
+            count(part.parameters),
+            f"{part.devices:,}",
+            *(part.layout[key] for key in ("tp", "pp", "dp", "micro_batch", "recompute")),
+            figure(part.busy_s),
+            f"{part.allocated_gib:.1f}",
+        )
+        for name, part in (("vision", vision.tower), ("language", vision.language))
+    )
+    where = "on devices of its own" if vision.vision_devices else "on the first stage's devices"
+    header = ("part", "size", "devices", "tp", "pp", "dp", "mb", "recompute", "busy s", "GiB held")
+    yield heading(f"The parts, with the vision tower {where}")
+    yield parts.table(header, rows, words=(0, 7))
+    if vision.transfer_s:
+        yield Text(f"Features and their gradients take {figure(vision.transfer_s)} s of the tower's time.")

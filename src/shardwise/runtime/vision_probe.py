@@ -1,0 +1,108 @@
+"""Timing a vision tower alone, on each rank that `launch` starts.
+
+    time_tower(payload: TowerTask, device: torch.device, report: Callable[[float], None]) -> TowerTiming
+
+`launch` knows it as `TIME_TOWER`. A `TowerTiming` has `step_time_s`, `times_s` and `allocated_bytes`.
+The payloads come from `calibration.vision_probes`, which needs no PyTorch:
+
+    vision_probes(config: Mapping[str, Any], settings: Mapping[str, Any], device: Device) -> list[VisionProbe]
+    language_config(config: Mapping[str, Any]) -> dict[str, Any]
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import AutoConfig, AutoModel
+
+from shardwise.calibration.vision_probes import TowerTask
+from shardwise.runtime.peak_memory import peak_memory
+
+TIME_TOWER = f"{__name__}:time_tower"
+_MERGERS = ("merger", "projector")  # in the names of the weights that train in a frozen tower
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TowerTiming:
+    """Of the slowest rank at each step, and the rank that held the most."""
+
+    times_s: tuple[float, ...]  # after the warm-up
+    allocated_bytes: int
+
+    @property
+    def step_time_s(self) -> float:
+        return median(self.times_s)
+
+
+def time_tower(payload: TowerTask, device: torch.device, report: Callable[[float], None]) -> TowerTiming:
+    """Forward and backward with random weights and no optimizer. `report` hears each step's time."""
+    model = build_tower(payload, device)
+    inputs = tower_inputs(payload, device)
+
+    def step() -> float:
+        start_s = time.perf_counter()
+        torch.stack([each.sum() for each in image_features(model, inputs)]).sum().backward()  # type: ignore[no-untyped-call]
+        model.zero_grad()
+        if device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter() - start_s
+
+    with peak_memory(device) as peak:  # also the warm-up
+        step()
+    held_bytes = sum(each.nbytes for each in chain(model.parameters(), model.buffers(), inputs.values()))
+    times_s = []
+    for _ in range(payload.repeats):
+        _largest(0, device)  # the ranks start together
+        times_s.append(_largest(step(), device))
+        report(times_s[-1])
+    return TowerTiming(
+        times_s=tuple(times_s), allocated_bytes=round(_largest(held_bytes + peak.bytes, device))
+    )
+
+
+def build_tower(task: TowerTask, device: torch.device) -> Any:
+    """transformers' model without its language model, which never gets memory."""
+    values = copy.deepcopy(dict(task.config))
+    config = AutoConfig.for_model(values.pop("model_type"), **values)
+    attention = "sdpa" if task.attention == "flash" else "eager"
+    with torch.device("meta"):
+        model = AutoModel.from_config(config, attn_implementation=attention, dtype=_dtype(task))  # type: ignore[no-untyped-call]
+    del model.language_model
+    model.to(_dtype(task)).to_empty(device=device)
+    with torch.no_grad():
+        for tensor in chain(model.parameters(), model.buffers()):
+            tensor.uniform_(*((-0.03, 0.03) if tensor.ndim > 1 else (0.5, 1)))
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not task.frozen or any(word in name for word in _MERGERS))
+    return model.train()
+
+
+def tower_inputs(task: TowerTask, device: torch.device) -> dict[str, Tensor]:
+    inputs = {"pixel_values": torch.randn(task.pixels, dtype=_dtype(task), device=device)}
+    return inputs | ({"image_grid_thw": torch.tensor(task.grids, device=device)} if task.grids else {})
+
+
+def image_features(model: Any, inputs: dict[str, Tensor]) -> list[Tensor]:
+    """All that the language model would be given."""
+    output = model.get_image_features(**inputs, return_dict=True)
+    parts = (output.pooler_output, *(getattr(output, "deepstack_features", None) or ()))
+    return [each for part in parts for each in ((part,) if isinstance(part, Tensor) else part)]
+
+
+def _dtype(task: TowerTask) -> torch.dtype:
+    return torch.float32 if task.precision == "fp32" else torch.bfloat16
+
+
+def _largest(value: float, device: torch.device) -> float:
+    if not dist.is_initialized():
+        return value
+    values = torch.tensor(float(value), device=device)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return float(values)

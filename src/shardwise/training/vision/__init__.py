@@ -1,0 +1,1 @@
+"""Training a vision tower with its language model."""

@@ -1,0 +1,76 @@
+"""A tower on devices of its own, as one more stage ahead of the language model's pipeline."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardwise.training.blocks import Machine, machine_for
+from shardwise.training.job import Job, Vision
+from shardwise.training.layout import Layout
+from shardwise.training.memory import Allocator, StageMemory, allocator_for, stage_memory
+from shardwise.training.replay import steady_work_s
+from shardwise.training.schedules import Work, in_flight
+from shardwise.training.state import state_for
+from shardwise.training.step import Step, step_for
+from shardwise.training.vision.placement import tower_job, tower_layout
+from shardwise.training.vision.pricers import TowerPricer, feature_bytes, transfer_s
+
+
+class Feed(NamedTuple):
+    """One of the tower's devices. A pass is one of its micro-batches."""
+
+    step: Step  # as if it ran alone
+    memory: StageMemory  # with one pass in flight
+    transfer_s: float  # of a pass's features, and again of their gradients
+
+    @property
+    def passes(self) -> int:
+        return self.step.machine.job.micro_batches(self.step.layout)
+
+    @property
+    def pass_s(self) -> float:
+        return steady_work_s(self.step.layout, self.step.timings)[0] + 2 * self.transfer_s
+
+    @property
+    def allocator(self) -> Allocator:
+        return allocator_for(self.step.machine.job, self.step.layout, self.step.machine.constants)
+
+    def joined(self, language: Step) -> Step:
+        """The step of both parts. The slower sets the pace, and one micro-batch of the other is bare."""
+        layout, finishes_s = language.layout, language.finishes_s()
+        backward_s = self.step.timings.work_s[Work.BACKWARD][0] + self.transfer_s
+        through_s = sum(steady_work_s(layout, language.timings))
+        done_s = max(finishes_s[0] + self.pass_s, self.passes * self.pass_s + through_s)
+        delay_s = done_s - backward_s - finishes_s[0]
+        return language._replace(
+            known_finishes_s=[*(finish_s + delay_s for finish_s in finishes_s), done_s],
+            states=[*language.states, *self.step.states],
+        )
+
+    def peak(self, job: Job, layout: Layout) -> StageMemory:
+        """The tower keeps what the language model's first chunk has in flight, and one micro-batch more."""
+        count, own = job.micro_batches(layout), self.step.layout
+        passes = min(self.passes, -(-(first_in_flight(job, layout) + 1) * self.passes // count))
+        more_bytes = (passes - 1) * self.step.costs.kept_bytes(own)[0]
+        return self.memory._replace(
+            activations=self.memory.activations + more_bytes, allocated=self.memory.allocated + more_bytes
+        )
+
+
+def first_in_flight(job: Job, layout: Layout) -> int:
+    """The most micro-batches that the first chunk holds."""
+    peaks = in_flight(layout.schedule, layout.pp, layout.vpp, job.micro_batches(layout))[0]
+    return max(counts[0] for counts in peaks)
+
+
+def feed_for(language: Machine, vision: Vision, layout: Layout) -> Feed:
+    """The transfer goes at the pace of whichever end has more to move for each device."""
+    job, own = language.job, tower_layout(vision, layout)
+    machine = machine_for(tower_job(replace(job, vision=vision), vision), language.constants)
+    costs, state = TowerPricer(machine, vision).costs(own), state_for(machine, own)
+    sent_bytes = costs.boundary_bytes / own.tp
+    received_bytes = feature_bytes(job, vision, layout) / (layout.tp * layout.cp)
+    return Feed(
+        step=step_for(machine, own, costs, state),
+        memory=stage_memory(machine, own, costs, state)[0],
+        transfer_s=transfer_s(language, max(sent_bytes, received_bytes)),
+    )

@@ -1,0 +1,130 @@
+"""A job's images and where their tower runs; and the tower as a job of its own."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardwise.errors import InputError, flag
+from shardwise.models.architecture import Mlp, Model, Tower
+from shardwise.models.tower import body, sequences, tower_flops
+from shardwise.training.job import Job, Vision
+from shardwise.training.layout import Layout
+
+IMAGE_SETTINGS = ("images_per_sample", "tokens_per_image", "freeze_vision")
+PLACEMENT_SETTINGS = ("vision_devices", "vision_tp", "vision_recompute")
+
+
+def read_vision(model: Model, settings: Mapping[str, Any]) -> Vision | None:
+    """None without images. `images_per_sample` 0 turns the other settings off too."""
+    if not settings.get("images_per_sample"):
+        _refuse_without_images(settings, IMAGE_SETTINGS)
+        return None
+    tower = model.vision_tower()
+    tokens = settings.get("tokens_per_image", tower.tile_tokens)
+    if not tokens:
+        raise InputError("Missing --tokens-per-image: the tokens that the language model sees for one image.")
+    if tower.tile_tokens and tokens % tower.tile_tokens:
+        raise InputError(
+            f"tokens_per_image is {tokens}, but {model.name} cuts an image into tiles of "
+            f"{tower.tile_tokens} tokens; give a multiple of that."
+        )
+    frozen = settings.get("freeze_vision", False)
+    return Vision(tower=tower, images=settings["images_per_sample"], tokens=tokens, frozen=frozen)
+
+
+def placed(job: Job, settings: Mapping[str, Any]) -> Job:
+    """The job with its tower where the settings put it, and with the other devices as its cluster."""
+    vision = job.vision
+    if not vision:
+        _refuse_without_images(settings, PLACEMENT_SETTINGS)
+        return job
+    own, tp, total = settings.get("vision_devices", 0), settings.get("vision_tp"), job.all_devices
+    if vision.images * vision.tokens > round(job.mean_len, 6):
+        raise InputError(
+            f"{vision.images} images of {vision.tokens} tokens are more than a sequence's "
+            f"{job.mean_len:.0f} tokens, of which they are a part; raise --seq-len, or use fewer."
+        )
+    if own >= total:
+        raise InputError(f"vision_devices {own} leaves none of the {total} devices for the language model.")
+    if tp and tp > 1 and "tp" not in job.framework.parallelism:
+        raise InputError(f"vision_tp is {tp}, but {job.framework.name} has no tp; use another --framework.")
+    if tp and widest_tp(vision.tower, tp) != tp:
+        raise InputError(
+            f"vision_tp {tp} must divide the heads and the MLP widths of the vision tower, "
+            f"so it must divide {widest_tp(vision.tower, 0)}."
+        )
+    if tp and own % tp:
+        raise InputError(f"vision_tp {tp} does not divide vision_devices {own}.")
+    recompute = "none" if vision.frozen else settings.get("vision_recompute", "none")
+    return replace(
+        job,
+        cluster=replace(job.cluster, devices=total - own),
+        vision=replace(vision, devices=own, tp=tp, recompute=recompute),
+    )
+
+
+def widest_tp(tower: Tower, ranks: int) -> int:
+    """The most of `ranks` that can split the tower evenly; with 0, of any number."""
+    mlp = tower.layer.mlp
+    widths = (mlp.width if isinstance(mlp, Mlp) else 1, *(merger.width for merger in tower.mergers))
+    return math.gcd(ranks, tower.layer.attention.heads, *widths)
+
+
+def tower_job(job: Job, vision: Vision) -> Job:
+    """A job whose sequences are the images' patches, on the devices that run the tower."""
+    count, length = sequences(vision.tower, vision.tokens)
+    return replace(
+        job,
+        model=body(vision.tower, vision.tokens, job.model.name),
+        cluster=replace(job.cluster, devices=vision.devices or job.cluster.devices),
+        seq_len=length,
+        global_batch=job.global_batch * vision.images * count,
+        lengths=(),
+        variable_seq_lengths=False,
+        vision=replace(vision, alone=True, devices=0),
+    )
+
+
+def tower_layout(vision: Vision, layout: Layout) -> Layout:
+    """How the tower runs beside a language model's layout. Its micro-batch counts images, or their tiles.
+
+    On the first stage, the ranks of a replica share its images. On its own devices, the tower's replicas
+    share the images of one micro-batch of every replica.
+    """
+    count = layout.micro_batch * vision.images * sequences(vision.tower, vision.tokens)[0]
+    if vision.devices:
+        tp = vision.tp or 1
+        dp = sharers = vision.devices // tp
+        count *= layout.dp
+    else:
+        tp = vision.tp or widest_tp(vision.tower, layout.tp)
+        sharers = max(1, layout.tp // tp) * layout.cp
+        dp = layout.dp * sharers
+    return Layout(
+        micro_batch=-(-count // sharers),
+        tp=tp,
+        etp=tp,
+        dp=dp,
+        zero=layout.zero,
+        shard_size=dp if layout.zero else 1,
+        dp_overlap=layout.dp_overlap,
+        recompute=vision.recompute,
+        attention=layout.attention,
+        precision="bf16" if layout.precision == "fp8" else layout.precision,
+        grad_dtype=layout.grad_dtype,
+        compile=layout.compile,
+        stage_layers=(vision.tower.depth,),
+    )
+
+
+def sample_flops(vision: Vision) -> float:
+    """Of one sample's images, forward and backward."""
+    encoder, mergers = tower_flops(vision.tower, vision.tokens)
+    return vision.images * ((1 if vision.frozen else 3) * encoder + 3 * mergers)
+
+
+def _refuse_without_images(settings: Mapping[str, Any], names: tuple[str, ...]) -> None:
+    given = [name for name in names if settings.get(name) not in (None, False, "none")]
+    if given and "images_per_sample" not in settings:
+        raise InputError(f"{flag(given[0])} needs --images-per-sample.")

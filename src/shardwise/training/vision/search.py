@@ -1,0 +1,184 @@
+"""Finding the fastest layouts of a job with images, over every place for its tower.
+
+Each placement has a search of the language model. All share one queue, with their bounds raised by what
+the tower must add, so a poor division of the devices is dropped before its layouts are listed.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice, product
+
+from shardwise.costs.constants import Constants
+from shardwise.models import counts
+from shardwise.training.blocks import machine_for
+from shardwise.training.job import Job, Vision
+from shardwise.training.layers import Cost
+from shardwise.training.layout import Layout
+from shardwise.training.search import FINALISTS, Node, Search, best_first, shape
+from shardwise.training.space import Space, divisors
+from shardwise.training.vision.feed import Feed, feed_for
+from shardwise.training.vision.placement import placed, sample_flops, tower_job, tower_layout, widest_tp
+from shardwise.training.vision.pricers import TowerPricer
+
+_MOST_DIVISIONS = 64  # of the devices between the two parts
+
+
+def placements(space: Space) -> list[Space]:
+    """The job in each place that the pins allow, the leanest on the first stage first.
+
+    On the tower's own devices its tp and recompute are chosen later, for each layout of the language model.
+    """
+    job, pins = space.job, space.pins
+    recomputes = _recomputes(space)
+    sizes = (
+        [pins["vision_devices"]] if "vision_devices" in pins else _divisions(job, pins.get("vision_tp", 1))
+    )
+    return [
+        Space(placed(job, {**pins, "vision_devices": size, "vision_recompute": recompute}), pins)
+        for size in sizes
+        for recompute in (recomputes[-1:] if size else reversed(recomputes))
+    ]
+
+
+def _divisions(job: Job, multiple: int) -> list[int]:
+    """Every count in a small cluster; in a large one, whole nodes in even steps."""
+    total, step = job.all_devices, 1
+    if total > _MOST_DIVISIONS:
+        step = job.cluster.devices_per_node
+        while total > step * _MOST_DIVISIONS:
+            step *= 2
+    return list(range(0, total, math.lcm(step, multiple)))
+
+
+def _recomputes(space: Space) -> list[str]:
+    if space.job.vision and space.job.vision.frozen:
+        return ["none"]
+    return [space.pins["vision_recompute"]] if "vision_recompute" in space.pins else ["none", "full"]
+
+
+class VisionSearch:
+    """`search_for` makes the search of one placement's language model."""
+
+    def __init__(
+        self, space: Space, vision: Vision, constants: Constants, search_for: Callable[[Space], Search]
+    ) -> None:
+        self._space, self._vision, self._constants, self._search_for = space, vision, constants, search_for
+        self._searches: list[Search] = []
+        self._finished: dict[tuple[float, Layout], tuple[Search, Job]] = {}
+        self._feeds: dict[Hashable, Feed] = {}
+        self._passes: dict[Hashable, Cost] = {}
+        self._floors: dict[Hashable, tuple[float, float]] = {}
+
+    @property
+    def considered(self) -> int:
+        return sum(search.considered for search in self._searches)
+
+    def best(self, top: int) -> list[tuple[float, Job, Layout]]:
+        """The best of each shape and division of the devices, with its split polished, fastest first."""
+        roots = (
+            (self._ideal_s(space.job), Layout(dp=0), partial(self._open, space))
+            for space in reversed(placements(self._space))  # of equals, the one without recompute wins
+        )
+        finalists = best_first(roots, lambda layout: (shape(layout), layout.dp))
+        polished = (self._polished(*each) for each in islice(finalists, max(top, FINALISTS)))
+        return sorted(polished, key=lambda each: each[0])[:top]
+
+    def _ideal_s(self, job: Job) -> float:
+        """Each part at the peak rate of its devices."""
+        rate = job.cluster.device.peak_flops(self._space.pins.get("precision", "bf16")) / job.global_batch
+        language = 3 * counts.forward_flops(job.model, 1) * job.mean_len
+        tower, own = sample_flops(self._vision), job.all_devices - job.cluster.devices
+        if not own:
+            return (language + tower) / job.cluster.devices / rate
+        return max(language / job.cluster.devices, tower / own) / rate
+
+    def _open(self, space: Space, _: Layout) -> Iterator[Node]:
+        search = self._search_for(space)
+        if alike := next((each for each in self._searches if _priced_alike(each.space.job, space.job)), None):
+            search.share_prices(alike)
+        self._searches.append(search)
+        return self._raised(search, search.roots())
+
+    def _within(self, search: Search, step: Callable[[Layout], Iterator[Node]], at: Layout) -> Iterator[Node]:
+        return self._raised(search, step(at))
+
+    def _raised(self, search: Search, nodes: Iterator[Node]) -> Iterator[Node]:
+        job = search.space.job
+        fed = job.all_devices > job.cluster.devices
+        for bound_s, layout, step in nodes:
+            if fed and layout.dp:
+                first_s, busy_s = self._floor(job, layout)
+                bound_s = max(bound_s + first_s, busy_s)
+            yield (
+                bound_s,
+                layout,
+                partial(self._within, search, step) if step else partial(self._finish, search),
+            )
+
+    def _floor(self, job: Job, layout: Layout) -> tuple[float, float]:
+        """The least that the tower's first forward pass can take, and the least for all its passes."""
+        key = (job.all_devices - job.cluster.devices, layout.dp * layout.micro_batch)
+        if key not in self._floors:
+            first_s = busy_s = math.inf
+            for vision in self._options(key[0]):
+                tower, own = tower_job(job, vision), tower_layout(vision, layout)
+                if (cut := (own.tp, own.micro_batch)) not in self._passes:
+                    one = replace(tower, cluster=replace(tower.cluster, devices=own.tp))
+                    self._passes[cut] = (
+                        TowerPricer(machine_for(one, self._constants), vision).costs(own).whole
+                    )
+                first_s = min(first_s, self._passes[cut].forward_s)
+                busy_s = min(busy_s, tower.micro_batches(own) * self._passes[cut].work_s)
+            self._floors[key] = first_s, busy_s
+        return self._floors[key]
+
+    def _options(self, devices: int) -> Iterator[Vision]:
+        """The tower's layouts on so many devices of its own. Its tp stays inside a node."""
+        pins, node = self._space.pins, self._space.job.cluster.fast_domain
+        free = [tp for tp in divisors(widest_tp(self._vision.tower, devices)) if tp <= node]
+        splits = "tp" in self._space.job.framework.parallelism
+        sizes = [pins["vision_tp"]] if "vision_tp" in pins else free if splits else [1]
+        for recompute, tp in product(_recomputes(self._space), sizes):
+            full = recompute == "full"
+            yield replace(self._vision, devices=devices, tp=tp, recompute="full" if full else "none")
+
+    def _finish(self, search: Search, layout: Layout) -> Iterator[Node]:
+        if timed := self._timed(search, layout):
+            self._finished.setdefault((timed[0], layout), (search, timed[1]))
+            yield timed[0], layout, None
+
+    def _timed(self, search: Search, layout: Layout) -> tuple[float, Job] | None:
+        """The step with the fastest layout of the tower that fits, if any does."""
+        job, step = search.space.job, search.step(layout)
+        if job.all_devices == job.cluster.devices:
+            return step.time_s(), job
+        step, times = step._replace(known_finishes_s=step.finishes_s()), []
+        for vision in self._options(job.all_devices - job.cluster.devices):
+            key = (
+                vision,
+                layout.dp,
+                layout.micro_batch,
+                layout.tp * layout.cp,
+                layout.zero,
+                layout.dp_overlap,
+            )
+            if key not in self._feeds:
+                self._feeds[key] = feed_for(step.machine, vision, layout)
+            feed = self._feeds[key]
+            if feed.allocator.needed_bytes(feed.peak(job, layout)) <= search.capacity_bytes:
+                times.append((feed.joined(step).time_s(), replace(job, vision=vision)))
+        return min(times, key=lambda each: each[0], default=None)
+
+    def _polished(self, time_s: float, layout: Layout) -> tuple[float, Job, Layout]:
+        search, job = self._finished[time_s, layout]
+        _, moved = search.fitter(layout, search.costs(layout)).polished(layout)
+        if moved != layout and (timed := self._timed(search, moved)) and timed[0] < time_s:
+            return *timed, moved
+        return time_s, job, layout
+
+
+def _priced_alike(one: Job, other: Job) -> bool:
+    """Beside a tower on its own devices, a layer costs the same in every cluster of several nodes."""
+    return all(job.all_devices > job.cluster.devices > job.cluster.fast_domain for job in (one, other))
