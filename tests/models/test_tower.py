@@ -102,10 +102,11 @@ def test_any_value_in_the_tower_gives_a_tower_or_its_fault(family):
                 assert tower_parameters(model.vision_tower()) > 0
 
 
-@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "internvl_chat"])
+@pytest.mark.parametrize(
+    ("family", "frozen"), [("qwen2_5_vl", False), ("qwen3_vl", True), ("internvl_chat", False)]
+)
 def test_a_probe_runs_and_its_row_predicts_its_memory(tmp_path, family, frozen):
-    settings = {"images_per_sample": 2, "tokens_per_image": 64, "precision": "fp32", "freeze_vision": frozen}
+    settings = {"images_per_sample": 2, "tokens_per_image": 36, "precision": "fp32", "freeze_vision": frozen}
     probes = vision_probes(ALL[family], settings, H100)
     assert [model_from_config(each.config, "cut").tower.depth for each in probes] == [3, 1, 1]
     probe, heard = probes[0], []

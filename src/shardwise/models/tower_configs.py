@@ -104,9 +104,8 @@ def _tiled(outer: Keys, keys: Keys, language: Model) -> Tower:
     side = (outer.optional_size("force_image_size", most=_MAX_PIXELS) or trained * patch) // patch
     if not 1 / ratio <= side or not (1 / ratio).is_integer() or side % round(1 / ratio):
         raise outer.error("downsample_ratio", f"but its inverse must divide a tile's {side} patches a side")
-    layer, merge = _layer(keys, gated=False, qkv_bias=keys.flag("attention_bias")), round(1 / ratio)
-    if keys.flag("use_qk_norm"):
-        layer = replace(layer, attention=replace(layer.attention, qk_norm="full", rms_qk_norm=True))  # type: ignore[call-arg]
+    merge = round(1 / ratio)
+    layer = _layer(keys, gated=False, qkv_bias=keys.flag("attention_bias"), qk_norm=keys.flag("use_qk_norm"))
     positions = (trained**2 + 1) * keys.flag("use_absolute_position_embeddings")
     return Tower(
         hidden=keys.size("hidden_size"),
@@ -122,7 +121,7 @@ def _tiled(outer: Keys, keys: Keys, language: Model) -> Tower:
     )
 
 
-def _layer(keys: Keys, gated: bool, qkv_bias: bool) -> Layer:
+def _layer(keys: Keys, gated: bool, qkv_bias: bool, qk_norm: bool = False) -> Layer:
     heads = keys.divisor("num_attention_heads", "hidden_size")
     return Layer(
         attention=Attention(
@@ -131,6 +130,8 @@ def _layer(keys: Keys, gated: bool, qkv_bias: bool) -> Layer:
             head_dim=keys.size("hidden_size") // heads,
             qkv_bias=qkv_bias,
             out_bias=True,
+            qk_norm="full" if qk_norm else "none",
+            rms_qk_norm=True,
             causal=False,
         ),
         mlp=Mlp(width=keys.size("intermediate_size"), gated=gated, bias=True),

@@ -48,7 +48,7 @@ def time_tower(payload: TowerTask, device: torch.device, report: Callable[[float
 
     def step() -> float:
         start_s = time.perf_counter()
-        torch.stack([each.sum() for each in image_features(model, inputs)]).sum().backward()  # type: ignore[no-untyped-call]
+        torch.stack([each.sum() for each in image_features(model, inputs)]).sum().backward()
         model.zero_grad()
         if device.type != "cpu":
             torch.accelerator.synchronize()
@@ -73,7 +73,7 @@ def build_tower(task: TowerTask, device: torch.device) -> Any:
     config = AutoConfig.for_model(values.pop("model_type"), **values)
     attention = "sdpa" if task.attention == "flash" else "eager"
     with torch.device("meta"):
-        model = AutoModel.from_config(config, attn_implementation=attention, dtype=_dtype(task))  # type: ignore[no-untyped-call]
+        model = AutoModel.from_config(config, attn_implementation=attention, dtype=_dtype(task))
     del model.language_model
     model.to(_dtype(task)).to_empty(device=device)
     with torch.no_grad():

@@ -209,7 +209,7 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         step_time_low_s=time_s / (1 + spread),
         step_time_high_s=time_s * (1 + spread),
         tokens_per_s_per_device=job.global_batch * job.mean_len / time_s / job.all_devices,
-        mfu=flops / time_s / job.all_devices / cluster.device.peak_flops("bf16"),
+        mfu=flops / time_s / job.all_devices / cluster.device.best_16_bit_flops,
         allocated_gib=worst.allocated_gib,
         reserved_gib=worst.reserved_gib,
         device_gib=worst.device_gib,

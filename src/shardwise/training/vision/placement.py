@@ -42,8 +42,8 @@ def placed(job: Job, settings: Mapping[str, Any]) -> Job:
     own, tp, total = settings.get("vision_devices", 0), settings.get("vision_tp"), job.all_devices
     if vision.images * vision.tokens > round(job.mean_len, 6):
         raise InputError(
-            f"{vision.images} images of {vision.tokens} tokens are more than a sequence's "
-            f"{job.mean_len:.0f} tokens, of which they are a part; raise --seq-len, or use fewer."
+            f"images_per_sample {vision.images} * tokens_per_image {vision.tokens} is more than a sequence's "
+            f"{job.mean_len:.0f} tokens, of which they are a part; lengthen it, or use fewer."
         )
     if own >= total:
         raise InputError(f"vision_devices {own} leaves none of the {total} devices for the language model.")
@@ -56,11 +56,11 @@ def placed(job: Job, settings: Mapping[str, Any]) -> Job:
         )
     if tp and own % tp:
         raise InputError(f"vision_tp {tp} does not divide vision_devices {own}.")
-    recompute = "none" if vision.frozen else settings.get("vision_recompute", "none")
+    redoes = settings.get("vision_recompute") == "full" and not vision.frozen
     return replace(
         job,
         cluster=replace(job.cluster, devices=total - own),
-        vision=replace(vision, devices=own, tp=tp, recompute=recompute),
+        vision=replace(vision, devices=own, tp=tp, recompute="full" if redoes else "none"),
     )
 
 

@@ -10,7 +10,7 @@ from shardwise.training.job import Job, Vision
 from shardwise.training.layers import Cost, LayerCosts, TowerLoad
 from shardwise.training.layout import Layout
 from shardwise.training.pricer import LayerPricer
-from shardwise.training.state import State
+from shardwise.training.state import Rates, State
 from shardwise.training.vision.placement import tower_job, tower_layout
 
 
@@ -120,7 +120,7 @@ def transfer_s(machine: Machine, size_bytes: float) -> float:
 def probe_state(job: Job, layout: Layout, state: State) -> State:
     """Of a tower that is only timed: plain weights and gradients, with no optimizer and no traffic."""
     size = split_of(job, layout).element_bytes
-    rates = state.dense._make([0] * len(state.dense))._replace(weight_bytes=size, gradient_bytes=size)
+    rates = Rates._make([0] * len(state.dense))._replace(weight_bytes=size, gradient_bytes=size)
     return state._replace(dense=rates, expert=rates)
 
 
