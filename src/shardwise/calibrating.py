@@ -21,7 +21,9 @@ class Described(DeploymentSettings, total=False):
     """What a file of measurements may leave unsaid."""
 
     model: Annotated[str, PathText, Field(description="The MODEL that a benchmark ran.")]
-    ranks: Annotated[Size, Field(description="Of an nccl-tests log that does not list them.")]
+    ranks: Annotated[
+        Size, Field(description="Of an nccl-tests log or an Ascend profile that does not list them.")
+    ]
     nodes: Annotated[Size, Field(description="Of such a log; as few as hold the ranks if unset.")]
 
 

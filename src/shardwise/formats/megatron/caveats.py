@@ -21,7 +21,7 @@ _ASSUMED = {
 
 def caveats(flags: Flags, settings: Settings) -> Iterator[str]:
     effects: dict[str, list[str]] = {}
-    for name, effect in _unmodelled(flags, settings):
+    for name, effect in unmodelled(flags, settings):
         effects.setdefault(effect, []).append(name)
     if effects:
         parts = "; ".join(f"{listed(names)} ({effect})" for effect, names in effects.items())
@@ -45,7 +45,8 @@ def caveats(flags: Flags, settings: Settings) -> Iterator[str]:
     yield from _approximations(flags, settings)
 
 
-def _unmodelled(flags: Flags, settings: Settings) -> Iterator[tuple[str, str]]:
+def unmodelled(flags: Flags, settings: Settings) -> Iterator[tuple[str, str]]:
+    """Each flag whose cost is left out, with its effect."""
     for name in flags.values:
         value = flags.first(name)
         if (extra := roles.EXTRAS.get(name)) and extra.effect and value != "0":

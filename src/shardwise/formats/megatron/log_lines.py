@@ -37,11 +37,11 @@ def median_time_s(timed: list[Step]) -> float:
     return median(step.time_s for step in timed)
 
 
-def peaks_gib(text: str, after: int = 0) -> dict[int, float]:
-    """The most that each rank had allocated, by its reports after that iteration."""
+def peaks_gib(text: str) -> dict[int, float]:
+    """The most that each rank had allocated. The first iteration runs without the optimizer's state."""
     peaks: dict[int, float] = {}
     for rank, iteration, mebibytes in _MEMORY.findall(text):
-        if int(iteration) > after and float(mebibytes) > 0:
+        if int(iteration) > 1 and float(mebibytes) > 0:
             peaks[int(rank)] = max(peaks.get(int(rank), 0), float(mebibytes) / 1024)
     return peaks
 

@@ -1,0 +1,55 @@
+"""Logs and traces: large, perhaps gzipped, and with stray bytes that do no harm."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import InputError
+
+MAX_BYTES = 2 * 2**30  # unpacked
+HEAD_BYTES = 32 * 2**20
+
+_CHUNK_CHARS = 2**24
+
+
+def read_head(path: Path) -> str:
+    """Enough of the start to tell what kind of file it is."""
+    return _read(path, HEAD_BYTES)
+
+
+def read_all(path: Path) -> str:
+    text = _read(path, MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_BYTES / 2**30:g} GiB; record fewer steps.")
+    return text
+
+
+def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    text = read_all(path)
+    try:
+        return json.loads(text, object_hook=object_hook, strict=False)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}; "
+            "was it written to the end?"
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: the JSON is nested too deeply, or has too long a number.") from None
+
+
+def _read(path: Path, most: int) -> str:
+    opened = gzip.open if path.suffix.lower() == ".gz" else open
+    chunks = []
+    try:
+        with opened(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            while most > 0 and (chunk := file.read(min(most, _CHUNK_CHARS))):
+                chunks.append(chunk)
+                most -= len(chunk)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path}: not a whole gzip file.") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    return "".join(chunks)

@@ -1,0 +1,84 @@
+"""Timed kernels and collectives from a profiler, and one time for each of their shapes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from statistics import median
+
+Shape = tuple[tuple[str, str | int], ...]  # cells of a kernel table
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    shape: Shape
+    time_us: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Exchange:
+    """One rank's part in one collective."""
+
+    op: str
+    size_bytes: int
+    ranks: int
+    members: tuple[int, ...]  # their global ranks; empty if the file does not say
+    call: Hashable  # the same on each of those ranks
+    time_us: float
+    waited_us: float | None = None  # the part of it spent waiting for others, if the file says
+
+
+@dataclass(slots=True)
+class Recording:
+    """What one rank's file holds."""
+
+    rank: int = 0
+    on_host: bool = False  # whether the times are a CPU's
+    kernels: list[Timed] = field(default_factory=list)
+    exchanges: list[Exchange] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def matmul(m: int, n: int, k: int, batch: int, dtype: str) -> Shape:
+    """The `layout` cell marks a time taken under lasting load."""
+    return ("m", m), ("n", n), ("k", k), ("batch", batch), ("dtype", dtype), ("layout", "profiled")
+
+
+def attention(
+    batch: int, seq_len: int, heads: int, kv_heads: int, dims: tuple[int, int], dtype: str, backward: bool
+) -> Shape:
+    """Causal attention. `dims` are those of a key and of a value."""
+    sizes = ("batch", batch), ("seq_len", seq_len), ("heads", heads), ("kv_heads", kv_heads)
+    phase = "bwd" if backward else "fwd"
+    return *sizes, ("head_dim", dims[0]), ("v_head_dim", dims[1]), ("dtype", dtype), ("phase", phase)
+
+
+def kernel_times(kernels: Iterable[Timed]) -> list[Timed]:
+    """The median of each shape."""
+    times = defaultdict(list)
+    for kernel in kernels:
+        if kernel.time_us > 0 and all(value for _, value in kernel.shape):
+            times[kernel.shape].append(kernel.time_us)
+    return [Timed(shape, median(each)) for shape, each in times.items()]
+
+
+def transfer_times(calls: Iterable[list[Exchange]], devices_per_node: int) -> tuple[list[Timed], int]:
+    """Each shape's time without waiting, and how many shapes had only a bound on it.
+
+    The last rank to join a call waits for no one, so with all ranks at hand the shortest time is the
+    transfer's. Failing that, the recorded wait is taken off; and failing that, the shortest repeat stands in.
+    """
+    clean, bounds = defaultdict(list), defaultdict(list)
+    for parts in calls:
+        last = min(parts, key=lambda part: part.time_us)
+        nodes = len({member // devices_per_node for member in last.members})
+        shape: Shape = ("op", last.op), ("ranks", last.ranks), ("size_bytes", last.size_bytes)
+        shape += (("nodes", nodes),) if nodes else ()
+        if len(parts) >= last.ranks:
+            clean[shape].append(last.time_us)
+        elif last.waited_us is not None:
+            clean[shape].append(last.time_us - last.waited_us)
+        else:
+            bounds[shape].append(last.time_us)
+    bounded = [Timed(shape, min(times)) for shape, times in bounds.items() if shape not in clean]
+    timed = (Timed(shape, time_us) for shape, times in clean.items() for time_us in times)
+    return kernel_times([*timed, *bounded]), len(bounded)
