@@ -133,5 +133,5 @@ def _kernel_s(kernels: Kernels, shape: Shape) -> float:
     time_s = (
         kernels.attention_s(kernel) if shape["op"] == "attention" else kernels.attention_backward_s(kernel)
     )
-    wider = device.attention_flops / device.peak_flops("fp32") if dtype == "fp32" else 1
+    wider = device.best_16_bit_flops / device.peak_flops("fp32") if dtype == "fp32" else 1
     return time_s * wider * (1 + kernels.constants.portable_attention)

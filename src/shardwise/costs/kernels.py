@@ -69,7 +69,7 @@ class Kernels:
         width = _tiled(qk_dim) + _tiled(v_dim)
         # A head narrower than two tiles spends as long on its softmax as a wide one.
         width += self.constants.narrow_heads * max(0, 4 * _TILE - width)
-        rate = self.device.attention_flops * self.constants.attention_efficiency * self.clock
+        rate = self.device.best_16_bit_flops * self.constants.attention_efficiency * self.clock
         return 2 * pairs * heads * width / rate
 
     def cache_read_s(self, size_bytes: float) -> float:

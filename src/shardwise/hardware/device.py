@@ -42,8 +42,8 @@ class Device:
         return float(self.power_share**0.4)
 
     @property
-    def attention_flops(self) -> float:
-        """In 16 bits. Where that arithmetic is only emulated, the kernel widens its inputs."""
+    def best_16_bit_flops(self) -> float:
+        """Where 16-bit arithmetic is only emulated, a kernel does better to widen its inputs."""
         return 1e12 * max(self.bf16_tflops, self.fp32_tflops or 0)
 
     def peak_flops(self, dtype: str) -> float:

@@ -2,10 +2,10 @@
 
 import gc
 import os
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ def peak_memory(device: torch.device | str = "cpu") -> Iterator[Peak]:
     """The peak of the tensor bytes on `device` inside the block, above what was held at its start.
 
     An accelerator's allocator keeps this figure, whose record is reset here. On a CPU it comes from the
-    profiler, which slows small operations and misses the freeing of tensors older than any profile.
+    profiler, which slows small operations and misses the freeing of tensors older than the block.
     These blocks do not nest.
     """
     device, peak = torch.device(device), Peak()
@@ -36,13 +36,33 @@ def peak_memory(device: torch.device | str = "cpu") -> Iterator[Peak]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         yield peak
     recorded: Any = profiler.profiler
-    changes = [
-        event
-        for event in recorded.kineto_results.events()
-        if event.name() == "[memory]" and event.device_type().name == "CPU"
-    ]
-    changes.sort(key=lambda event: event.start_ns())
-    peak.bytes = max(accumulate((event.nbytes() for event in changes), initial=0))
+    peak.bytes = _peak_bytes(sorted(_changes(recorded.kineto_results.experimental_event_tree())))
+
+
+def _changes(events: Iterable[Any]) -> Iterator[tuple[int, int, int]]:
+    """When each block was allocated or freed, where, and its signed size.
+
+    A collective's own buffers are left out, as an accelerator's allocator leaves out NCCL's.
+    """
+    for event in events:
+        if event.name == "[memory]" and event.extra_fields.device.type == "cpu":
+            yield event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size
+        elif not event.name.startswith(("c10d::", "gloo:")):
+            yield from _changes(event.children)
+
+
+def _peak_bytes(changes: Iterable[tuple[int, int, int]]) -> int:
+    """The profiler misses what gloo's threads free. Such a block is known to be gone once it is reused."""
+    blocks: list[tuple[int, int]] = []  # each one's start and end, in order
+    held = most = 0
+    for _, start, size in changes:
+        end = start + abs(size)
+        low = bisect_right(blocks, start, key=lambda block: block[1])
+        high = bisect_left(blocks, end, key=lambda block: block[0])
+        held += max(0, size) - sum(stop - first for first, stop in blocks[low:high])
+        blocks[low:high] = [(start, end)] if size > 0 else []
+        most = max(most, held)
+    return most
 
 
 def held_bytes(device: torch.device) -> int:

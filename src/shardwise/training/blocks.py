@@ -217,7 +217,7 @@ def _attention(
     slowdown = (1 + constants.attention_excess) * math.exp(constants.attention_ageing * age_years)
     slowdown *= 1 + constants.portable_attention * machine.job.framework.portable_attention
     if layout.precision == "fp32":
-        slowdown *= machine.kernels.device.attention_flops / machine.kernels.device.peak_flops("fp32")
+        slowdown *= machine.kernels.device.best_16_bit_flops / machine.kernels.device.peak_flops("fp32")
     forward_s = machine.kernels.attention_s(kernel, pieces) * slowdown
     backward_s = machine.kernels.attention_backward_s(kernel, pieces) * slowdown
     block.attention_s += forward_s + backward_s

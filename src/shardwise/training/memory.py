@@ -1,5 +1,6 @@
 """A stage's memory: tensors at each moment that can be the peak, then allocated, reserved and whole."""
 
+from itertools import chain
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -42,7 +43,7 @@ def stage_parameters(costs: LayerCosts, layout: Layout) -> tuple[list[float], li
 def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> list[StageMemory]:
     job, one, other = machine.job, state.dense, state.expert
     last_stage = layout.stage_of(len(layout.stage_layers) - 1)
-    kept_bytes = costs.kept_bytes(layout)
+    kept_bytes, each_loss = costs.kept_bytes(layout), costs.logit_bytes
     peaks = in_flight(layout.schedule, layout.pp, layout.vpp, job.micro_batches(layout))
     moments = (autograd_moments if job.framework.fp32_weights else buffered_moments)(
         job, layout, costs, state
@@ -54,11 +55,24 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
         gradients = dense * one.gradient_bytes + expert * other.gradient_bytes
         optimizer = dense * one.optimizer_bytes + expert * other.optimizer_bytes
         chunk_bytes = [kept_bytes[chunk] for chunk in layout.chunks_of(stage)]
-        saved, counts = max((sum(map(mul, counts, chunk_bytes)), counts) for counts in peaks[stage])
-        losses = counts[-1] if stage == last_stage else 0
-        logits, own_logits = losses * costs.logit_bytes, min(1, losses) * costs.logit_bytes
-        held = Held(gradients, saved - logits, logits, own_logits, stage == 0, stage == last_stage)
-        name, *rest = max(moments(held), key=lambda moment: sum(moment[1:]))
+        fullest = [
+            (sum(map(mul, counts, chunk_bytes)), counts[-1] * (stage == last_stage))
+            for counts in peaks[stage]
+        ]
+        # The last stage may hold most while no loss is in flight, and yet peak in a loss.
+        in_loss = [each for each in fullest if each[1]]
+        cases = (
+            Held(
+                gradients,
+                saved - losses * each_loss,
+                losses * each_loss,
+                min(1, losses) * each_loss,
+                stage == 0,
+                stage == last_stage,
+            )
+            for saved, losses in {max(fullest), max(in_loss or fullest)}
+        )
+        name, *rest = max(chain.from_iterable(map(moments, cases)), key=lambda moment: sum(moment[1:]))
         gradients, activations, logits, workspace = rest
         if costs.tower and not stage:  # it runs while the chunk's own layers hold one micro-batch less
             weights += costs.tower.frozen_bytes

@@ -46,7 +46,7 @@ def buffered_moments(job: Job, layout: Layout, costs: LayerCosts, state: State) 
     end_gradient_bytes = costs.embedding_parameters * max(2, state.unreduced_bytes)
 
     def moments(held: Held) -> Iterator[Moment]:
-        if held.last:
+        if held.own_logits:
             yield Moment("loss", held.gradients, held.activations, held.logits + costs.loss_bytes, workspace)
         others = held.logits - held.own_logits
         yield Moment("backward", held.gradients, held.activations, others, workspace + backward_bytes)
@@ -81,9 +81,19 @@ def autograd_moments(job: Job, layout: Layout, costs: LayerCosts, state: State) 
     depths = {0} if layout.pp > 1 else {0, 1, layers - 2, layers - 1} & set(range(layers))
 
     def moments(held: Held) -> Iterator[Moment]:
-        head_bytes, gradients = head * size * held.last, held.gradients * accumulating
-        activations, others = held.activations, held.logits - held.own_logits
-        if held.last:
+        if layout.schedule == "gpipe" and accumulating:  # its first backward pass makes the first gradients
+            yield from passes(held, 0)
+            left = 1 - 1 / job.micro_batches(layout)
+            held = held._replace(activations=left * held.activations, logits=left * held.logits)
+        yield from passes(held, held.gradients * accumulating)
+
+    def passes(held: Held, gradients: float) -> Iterator[Moment]:
+        head_bytes, activations, others = (
+            head * size * held.last,
+            held.activations,
+            held.logits - held.own_logits,
+        )
+        if held.own_logits:
             yield Moment("loss", gradients, activations, held.logits + costs.loss_bytes, resting + arrived)
             yield Moment("loss", gradients, activations, held.logits, resting + head_bytes)
             activations -= costs.last.saved_bytes - costs.logit_bytes

@@ -177,7 +177,10 @@ class LayerPricer:
             last, logit_bytes, loss_bytes = self._chunked_head(layout, split, model)
         else:
             logits = split.tokens * model.vocab / split.tp
-            logit_bytes, loss_bytes = logits * FP32_BYTES, logits * (self._logit_bytes(layout) - FP32_BYTES)
+            held_bytes = self._logit_bytes(layout)
+            if split.tp > 1 and self._machine.job.framework.takes_features:  # the split loss works in place
+                held_bytes = min(held_bytes, 2 * FP32_BYTES + split.element_bytes % FP32_BYTES)
+            logit_bytes, loss_bytes = logits * FP32_BYTES, logits * (held_bytes - FP32_BYTES)
             kernel = Stream(2 * logits * self._logit_bytes(layout), _LOSS_LAUNCHES)
             loss = Operator("loss", "pointwise", kernel, 0, logit_bytes)
             last = self._end(layout, split, [*head_block(model, split), loss])
