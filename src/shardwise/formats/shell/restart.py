@@ -7,7 +7,7 @@ from pathlib import Path
 from shardwise.errors import InputError
 from shardwise.formats.shell.start import Start, Word, shown
 
-MEND = "give a launch command, such as 'srun -N {nodes} torchrun --nproc-per-node {nproc} ... train.py'"
+MEND = "give --launch-command, such as 'srun -N {nodes} torchrun --nproc-per-node {nproc} ... train.py'"
 
 _PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _TORCHRUN = re.compile(r"(.*/)?torchrun|torch\.distributed\.(launch|run)")
