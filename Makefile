@@ -30,6 +30,7 @@ bench-runtime: $(VENV)/.test
 	$(BIN)/python -m benchmarks.memory_features
 	$(BIN)/python -m benchmarks.memory_oracle
 	$(BIN)/python -m benchmarks.variable_lengths
+	$(BIN)/python -m benchmarks.closed_loop
 
 # It installs nothing, so that it needs no network: it uses the tests' environment if there is one.
 gpu-check:

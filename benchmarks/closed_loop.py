@@ -28,7 +28,7 @@ SMALL = {
 }
 ON_CPU = (SMALL, {"devices": 2, "seq_len": 256, "precision": "fp32", "framework": "torchtitan"})
 ON_ACCELERATOR = (cut("llama-3.2-1b", 8), {"devices": 1, "seq_len": 2048, "framework": "torchtitan"})
-# Probes have 2 or 4 layers. Here: layers, the length over the profile's, the micro-batch, the batch, the rest.
+# Probes have 2 or 4 layers. Here: layers, length over the profile's, micro-batch, batch, and the rest.
 JOBS = (
     (6, 1, 1, 4, {}),
     (12, 0.5, 2, 4, {}),

@@ -1,6 +1,6 @@
 """All that needs a GPU, on one device and with no network: `make gpu-check`.
 
-`--rehearse` goes through the same steps on a CPU, with tiny models.
+`--rehearse` goes through it on a CPU with tiny models, but for the two benchmarks that run there anyway.
 """
 
 import subprocess
@@ -86,6 +86,7 @@ def main(rehearsing):
         "Chunked loss": lambda: rehearsing or _passes("benchmarks.chunked_loss"),
         "Each feature": lambda: _features(rehearsing),
         "Predicted beside measured": lambda: _jobs(rehearsing),
+        "The same after a profile": lambda: rehearsing or _passes("benchmarks.closed_loop"),
     }
     start_s, failed = time.monotonic(), []
     for name, part in parts.items():

@@ -57,7 +57,7 @@ def outcomes(
 def _key(probe: Probe, runner: Runner) -> str:
     job = replace(probe.job, model=replace(probe.job.model, name=""))
     parts = (job.model, job.cluster, job.framework.name, job.seq_len, job.global_batch, probe.layout)
-    return hashlib.sha256(repr((parts, probe.shapes, runner.identity)).encode()).hexdigest()[:20]
+    return hashlib.sha256(repr((parts, probe.shapes, probe.tower, runner.identity)).encode()).hexdigest()[:20]
 
 
 def _saved(path: Path, probe: Probe, outcome: Outcome) -> Outcome:

@@ -9,14 +9,17 @@ from typing import Any, cast
 
 from shardwise.calibration.cutting import Config, Cut, cut_down, cuts
 from shardwise.calibration.sweeps import Shape, sweep_shapes
+from shardwise.calibration.vision_probes import TowerTask, vision_probes
 from shardwise.costs.constants import Calibration
 from shardwise.formats.probe_list import read_probe_list
+from shardwise.models.huggingface import model_from_config
 from shardwise.training import rules
 from shardwise.training.estimate import estimate
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
 from shardwise.training.resolve import resolve_layout
 from shardwise.training.settings import Settings
+from shardwise.training.vision.probe import probe_run
 
 Wish = tuple[str, dict[str, Any] | str]  # a probe's name, with its settings or the reason for dropping it
 Refuses = Callable[[Job, Layout], str | None]
@@ -36,6 +39,7 @@ class Probe:
     layout: Layout
     config: Config | None = None
     shapes: tuple[Shape, ...] = ()
+    tower: TowerTask | None = None  # where the job is a vision tower alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +50,7 @@ class Bench:
     config: Config | None
     settings: Settings  # the user's, whose layout settings are pinned
     calibration: Calibration
+    towers: tuple[Probe, ...] = ()
     sweeps: bool = True  # whether what runs the probes can time single kernels too
     refuses: Refuses  # why whatever runs the probes cannot run one
 
@@ -115,7 +120,18 @@ def choose(bench: Bench, listed: Path | None = None) -> tuple[list[Probe], list[
         else:
             seen[probe.job, probe.layout] = name
             probes.append(probe)
-    return probes, dropped
+    return [*probes, *bench.towers], dropped
+
+
+def tower_probes(job: Job, config: Config, settings: Settings) -> Iterator[Probe]:
+    """The vision tower alone, if the job has images."""
+    for each in vision_probes(config, settings, job.cluster.device):
+        model = replace(model_from_config(each.config, job.model.name), name=job.model.name)
+        own = {name: value for name, value in each.settings.items() if name != "part"}
+        alone, layout = probe_run(
+            model, job.cluster.device, cast(Settings, own | {"devices": job.cluster.devices})
+        )
+        yield Probe(name=each.name, job=alone, layout=layout, tower=each.payload)
 
 
 def mildest_cut(bench: Bench) -> Cut:

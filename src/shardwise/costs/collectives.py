@@ -1,6 +1,7 @@
 """The time of one collective: latency, plus volume over the slowest tier that its ranks span."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, get_args
@@ -14,7 +15,9 @@ Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all",
 OWN_CONSTANTS = {
     name: tuple(f"{name}_{part}" for part in ("latency", "link", "network")) for name in get_args(Collective)
 }
-_OWN_FACTORS = {name: attrgetter(*constants) for name, constants in OWN_CONSTANTS.items()}
+_OWN_FACTORS: dict[str, Callable[[Constants], tuple[float, ...]]] = {
+    name: attrgetter(*constants) for name, constants in OWN_CONSTANTS.items()
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,10 +80,8 @@ class _Peers:
     """The processes that torchrun started, which agree through its store; or this one alone."""
 
     def __init__(self) -> None:
-        self._store: Any
-        self._store, self.rank, self._count = (
-            next(dist.rendezvous("env://")) if under_torchrun() else (None, 0, 1)
-        )
+        met: tuple[Any, int, int] = next(dist.rendezvous("env://")) if under_torchrun() else (None, 0, 1)
+        self._store, self.rank, self._count = met
         self._turns = count()
 
     def meeting(self) -> str | None:

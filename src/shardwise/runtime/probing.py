@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from statistics import median
@@ -36,13 +37,16 @@ def _measure(ranks: int, repeats: int, limit_s: float, probes: Sequence[Probe]) 
 
 def run_probe(payload: tuple[Probe, int], device: torch.device, report: Callable[[object], None]) -> Outcome:
     """What each rank does."""
-    from shardwise.runtime.trainer.loop import (
-        train,  # transformers is slow to load, and the parent needs none
-    )
+    # These load transformers, which is slow, and of no use to the parent.
+    from shardwise.runtime.trainer.loop import train
+    from shardwise.runtime.vision_probe import time_tower
 
     probe, repeats = payload
     if probe.shapes:
         return Outcome(times_s=tuple(time_shapes(probe.shapes, device)))
+    if probe.tower:
+        timing = time_tower(replace(probe.tower, repeats=repeats), device, report)
+        return Outcome(times_s=(timing.step_time_s,), allocated_gib=timing.allocated_bytes / GIB)
     task, _ = prepare(probe.job, probe.layout, probe.config or {}, steps=WARM_UP_STEPS + repeats)
     measured = train(task, device, report)
     return Outcome(

@@ -10,12 +10,13 @@ from typing import Any, cast
 
 from shardwise.calibration.megatron_probe import megatron_command, run_megatron
 from shardwise.calibration.outcomes import Outcome, Runner
-from shardwise.calibration.probes import Bench, Probe
+from shardwise.calibration.probes import Bench, Probe, tower_probes
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError, RunError, flag
 from shardwise.formats.megatron import Script
 from shardwise.hardware.catalogue import device_at_hand, load_device
 from shardwise.hardware.local import LOCAL
+from shardwise.models.huggingface import language_config, model_from_config
 from shardwise.train.inputs import Inputs
 from shardwise.train.running import require_torch
 from shardwise.training.frameworks import FRAMEWORKS
@@ -48,7 +49,7 @@ def set_up(
     settings = cast(Settings, {"devices": ranks, "global_batch": 1, **settings})
     target = resolve_job(inputs.model, inputs.device(given.get("device")), settings)
     if not _under_torchrun() and "probe_devices" not in measuring:
-        ranks = min(ranks, target.cluster.devices)
+        ranks = min(ranks, settings["devices"])
     node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if _under_torchrun() else 0
     cluster = replace(target.cluster, devices=ranks, devices_per_node=node or target.cluster.devices_per_node)
     job, notes = replace(target, cluster=cluster), []
@@ -75,6 +76,12 @@ def set_up(
         return Setup(bench=bench, target=target, runner=runner, notes=())
     if not inputs.origin.config:
         raise InputError("Our trainer needs a config: name a MODEL, or add --launch to run your own command.")
+    config, towers = (
+        language_config(inputs.origin.config),
+        tuple(tower_probes(job, inputs.origin.config, settings)),
+    )
+    language = replace(model_from_config(config, job.model.name), name=job.model.name, vocab=job.model.vocab)
+    job = replace(job, model=language, vision=None)
     if not job.framework.takes_features:
         notes.append(
             f"The probes run on our own trainer, so they fit the devices and the network, "
@@ -86,7 +93,8 @@ def set_up(
         pins = {name: value for name, value in pins.items() if name not in ("zero", "grad_dtype", "cp_mode")}
     bench = Bench(
         job=job,
-        config=inputs.origin.config,
+        config=config,
+        towers=towers,
         settings=cast(Settings, pins),
         calibration=calibration,
         refuses=_trainer_refusal,

@@ -65,7 +65,7 @@ def profile(
     if "work_dir" not in measuring:
         raise InputError("Missing --work-dir, the folder for the probes' results and the calibration.")
     if not chosen:
-        raise InputError(f"No probe can run: {dropped[0][1] if dropped else 'the list is empty.'}")
+        raise InputError(f"No probe can run: {dropped[-1][1] if dropped else 'the list is empty.'}")
     folder = Path(measuring["work_dir"])
     found = outcomes(chosen, setup.runner(), folder, counting(progress, len(chosen)))
     if os.environ.get("RANK", "0") != "0":
@@ -79,7 +79,7 @@ def profile(
     path = folder / "calibration.json"
     save_calibration(fitted, path)
     plans = "global_batch" in options or "global_batch" in inputs.stored
-    again: Any = {"devices": setup.target.cluster.devices, **options}
+    again: Any = {"devices": inputs.stored.get("devices", cluster.devices), **options}
     return replace(
         result,
         probes=tuple(map(probe_result, chosen, found)),

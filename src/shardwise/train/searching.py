@@ -1,9 +1,8 @@
 """`plan`, by the model alone or with real runs of its candidates."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -33,8 +32,10 @@ def plan(
 ) -> Plan:
     """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
     options, measuring = split_settings(validate(SearchSettings, settings, flag))
-    by_model: Callable[..., Plan]
-    by_model = partial(commands.plan, model, from_file=from_file, features=features, calibration=calibration)
+
+    def by_model(**given: Any) -> Plan:
+        return commands.plan(model, from_file=from_file, features=features, calibration=calibration, **given)
+
     inputs = gather(model, from_file, options) if from_file or measuring else None
     asked = inputs.script.auto_settings.get("search") if inputs and inputs.script else None
     search = measuring.get("search", asked or "white")
@@ -86,6 +87,10 @@ def _measured(
         raise InputError(
             f"Our trainer cannot measure {setup.target.framework.name}; use --framework fsdp or torchtitan, "
             "or --from a Megatron script with --launch."
+        )
+    if setup.target.vision:
+        raise InputError(
+            "Our trainer runs no vision tower; use `train profile`, which probes each part apart."
         )
     names = [
         " ".join(f"{key} {getattr(each.layout, key)}" for key in ("tp", "pp", "cp", "ep", "micro_batch"))

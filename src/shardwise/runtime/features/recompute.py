@@ -56,7 +56,7 @@ def _selective() -> tuple[Any, Any]:
             name in _MATMULS and next(turns[context.is_recompute])
         )
 
-    return create_selective_checkpoint_contexts(keeps)  # type: ignore[no-untyped-call, no-any-return]
+    return create_selective_checkpoint_contexts(keeps)  # type: ignore[no-any-return]
 
 
 def _reentrant(target: WrappedForward, inner: Call, args: Args, kwargs: Kwargs) -> Any:

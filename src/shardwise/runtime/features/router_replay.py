@@ -36,7 +36,7 @@ class Replays:
 
     def expect(self, total: Tensor, gradient: Gradient) -> None:
         self._turns += 1
-        total.requires_grad_().register_hook(partial(self._owe, _now(), self._turns, gradient))  # type: ignore[no-untyped-call]
+        total.requires_grad_().register_hook(partial(self._owe, _now(), self._turns, gradient))
 
     def forget(self) -> None:
         """Drop what a failed backward pass left."""

@@ -48,8 +48,8 @@ def save(task: Task, folder: Path, state: Mapping[str, Tensor], losses: Sequence
         shutil.rmtree(partial, ignore_errors=True)  # what a kill left
     dist.barrier()
     try:
-        dcp.save(dict(state), checkpoint_id=partial)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        dcp.save(dict(state), checkpoint_id=partial)
+    except dcp.CheckpointException as error:
         raise RuntimeError(f"cannot save a checkpoint in {folder}: {_cause(error)}") from error
     if dist.get_rank() == 0:
         record = {"format_version": FORMAT_VERSION, **_identity(task), "losses": list(losses)}
@@ -64,8 +64,8 @@ def load(folder: Path, state: Mapping[str, Tensor]) -> None:
     """Each rank reads its own shares into `state`, whatever layout saved them."""
     newest = whole_checkpoints(folder)[-1]
     try:
-        dcp.load(dict(state), checkpoint_id=newest)  # type: ignore[attr-defined]
-    except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        dcp.load(dict(state), checkpoint_id=newest)
+    except dcp.CheckpointException as error:
         raise InputError(f"{newest} does not load into this plan: {_cause(error)}") from None
 
 

@@ -58,7 +58,7 @@ def _sum(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
 def _gather(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
     parts = tensor.new_empty(mesh.size() * len(tensor), *tensor.shape[1:])
     dist.all_gather_into_tensor(parts, tensor.contiguous(), mesh.get_group())
-    return parts.unflatten(0, (mesh.size(), -1)).movedim(0, 1).flatten(1, 2)
+    return torch.unflatten(parts, 0, (mesh.size(), -1)).movedim(0, 1).flatten(1, 2)
 
 
 def _scatter_sum(mesh: DeviceMesh, tensor: Tensor) -> Tensor:

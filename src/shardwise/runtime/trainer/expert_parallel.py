@@ -43,4 +43,4 @@ def _routed(
         rows, local = nn.functional.pad(rows, (0, 0, 0, 1)), local.new_zeros(1)
     results = compute(rows, local[:, None], rows.new_ones(len(rows), 1))[: sum(received)]
     results = trade(results, mesh, received, sent)[order.argsort()].unflatten(0, picks.shape)
-    return (results * weights[..., None]).sum(1).to(hidden.dtype)
+    return torch.sum(results * weights[..., None], 1).to(hidden.dtype)

@@ -22,7 +22,7 @@ from shardwise.training.run import Step
 
 
 def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> Measurement:
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     replica = Replica(task, device)
     optimizer = Optimizer(task, replica.weights, replica.tie)
     losses, steps = checkpoints.earlier_losses(task), list[Step]()

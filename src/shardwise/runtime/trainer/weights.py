@@ -21,7 +21,7 @@ def empty_model(task: Task) -> Any:
     config = AutoConfig.for_model(_BUILT_AS.get(kind, kind), **values)
     attention = "eager" if task.layout.attention == "unfused" else None
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention)
     return model.train()
 
 
