@@ -39,6 +39,7 @@ def _step_time(run: TrainingRun) -> Observation:
         *_STEP,
         *["cast_bytes", "fp8_efficiency"] * (run.layout.precision == "fp8"),
         *["portable_attention"] * run.job.framework.portable_attention,
+        *["wake_s"] * (not run.job.cluster.device.is_accelerator),
         *["routing_stall_s"] * bool(run.job.model.moe),
     ]
     return _of_run(

@@ -83,6 +83,7 @@ class Constants:
     optimizer_bytes: float = _constant(50, "stack", 0.4)  # moved for a parameter, with clipping and casts
     step_overhead_s: float = _constant(8e-3, "stack", 0.7)  # data, logging and synchronising, once a step
     routing_stall_s: float = _constant(6e-4, "common", 0.7)  # the host reads a router's counts back
+    wake_s: float = _constant(1e-3, "device", 1)  # of a CPU rank that slept while it waited in a collective
     portable_attention: float = _constant(0.3, "device", 0.9)  # PyTorch's own kernel beyond a tuned one
     attention_ageing: float = _constant(0.08, "device", 0.8)  # attention's slowdown for each year of age
     straggling: float = _constant(0.006, "common", 0.7)  # share of a step lost for each doubling of ranks

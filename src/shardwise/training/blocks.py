@@ -64,9 +64,11 @@ class Machine:
     group: Callable[[int, int], Group]  # of so many ranks, at a stride
     matmul_s: Callable[[Matmul, str, float, bool], float]
     collective_s: Callable[[Collective, float, Group], float]
+    wake_s: float
 
     def traffic_s(self, collective: Collective, size_bytes: float, group: Group) -> float:
-        return self.collective_s(collective, size_bytes, group) * (1 + self.constants.traffic_excess)
+        time_s = self.collective_s(collective, size_bytes, group) * (1 + self.constants.traffic_excess)
+        return time_s + self.wake_s if time_s else 0.0
 
     def stream_s(self, moved_bytes: float, launches: float = 1) -> float:
         return self.kernels.stream_s(moved_bytes * (1 + self.constants.stream_excess), launches)
@@ -82,7 +84,8 @@ def machine_for(job: Job, constants: Constants) -> Machine:
         job.cluster.device, constants, constants.sustained_clock * job.cluster.device.clock_share
     )
     collectives, group = Collectives(job.cluster, constants), cache(partial(place, job.cluster))
-    return Machine(job, constants, kernels, group, cache(kernels.matmul_s), cache(collectives.time_s))
+    wake_s = 0.0 if job.cluster.device.is_accelerator else constants.wake_s
+    return Machine(job, constants, kernels, group, cache(kernels.matmul_s), cache(collectives.time_s), wake_s)
 
 
 def split_of(job: Job, layout: Layout) -> Split:
