@@ -3,28 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Unpack
+from typing import Unpack
 
-from pydantic import Field
-
+from shardwise.calibration.described import Described
 from shardwise.calibration.results import Calibrated
 from shardwise.errors import InputError, flag
 from shardwise.formats.calibration import load_calibration, save_calibration
 from shardwise.formats.table import write_table
-from shardwise.serving.settings import DeploymentSettings
-from shardwise.validation import PathText, Size, validate
+from shardwise.validation import validate
 
 __all__ = ["Calibrated", "calibrate"]
-
-
-class Described(DeploymentSettings, total=False):
-    """What a file of measurements may leave unsaid."""
-
-    model: Annotated[str, PathText, Field(description="The MODEL that a benchmark ran.")]
-    ranks: Annotated[
-        Size, Field(description="Of an nccl-tests log or an Ascend profile that does not list them.")
-    ]
-    nodes: Annotated[Size, Field(description="Of such a log; as few as hold the ranks if unset.")]
 
 
 def calibrate(

@@ -6,13 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise import calibrating
-from shardwise.cli.options import CalibrationFile, Html, Json, Models, with_settings
-from shardwise.cli.output import emit
-from shardwise.report.tables import calibration_report
+from shardwise.cli.options import CalibrationFile, Html, Json, Models
+from shardwise.cli.settings import with_settings
 
 
-@with_settings(calibrating.Described)
+@with_settings("shardwise.calibration.described:Described")
 def calibrate(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Measurements, or folders of them.")],
     output: Annotated[
@@ -35,8 +33,13 @@ def calibrate(
     A setting such as --device or --tp fills in what a file leaves unsaid.
 
     \b
-    shardwise calibrate runs.csv all_reduce.log --device h100-sxm --output cal.json
+    shardwise calibrate runs.csv all_reduce.log \\
+        --device h100-sxm --output cal.json
     """
+    from shardwise import calibrating
+    from shardwise.cli.output import emit
+    from shardwise.report.tables import calibration_report
+
     result = calibrating.calibrate(
         files,
         output=output,

@@ -7,27 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise import serve
-from shardwise.cli.options import (
-    MODEL,
-    CalibrationFile,
-    Html,
-    Json,
-    Model,
-    Models,
-    Output,
-    Runs,
-    with_settings,
-)
-from shardwise.cli.output import emit, progress_bar
+from shardwise.cli.options import MODEL, CalibrationFile, Html, Json, Model, Models, Output, Runs
+from shardwise.cli.settings import Group, with_settings
 from shardwise.errors import InputError, flag
-from shardwise.report.serving import simulation_report
-from shardwise.report.serving_plan import serving_plan_report
-from shardwise.report.tables import serving_comparison_report
-from shardwise.serve.planning import PlanSettings
-from shardwise.serving.settings import ServeSettings
 
-app = typer.Typer(help="Simulate or plan a serving cluster.", no_args_is_help=True)
+app = typer.Typer(cls=Group, no_args_is_help=True)
+
+
+@app.callback()
+def _serve() -> None:
+    """Simulate or plan a serving cluster.
+
+    \b
+    shardwise serve simulate llama-3.1-8b --device h100-sxm \\
+        --input-tokens 1024 --output-tokens 128 --request-rate 10
+    """
 
 
 def _file(name: str, text: str, metavar: str = "FILE") -> Any:
@@ -35,7 +29,7 @@ def _file(name: str, text: str, metavar: str = "FILE") -> Any:
 
 
 @app.command()
-@with_settings(ServeSettings)
+@with_settings("shardwise.serving.settings:ServeSettings")
 def simulate(
     model: Model = None,
     from_file: Annotated[Path | None, _file("--from", "A deployment.yaml; options win.")] = None,
@@ -64,6 +58,10 @@ def simulate(
     shardwise serve simulate llama-3.1-8b --device h100-sxm \\
         --input-tokens 1024 --output-tokens 128 --request-rate 10
     """
+    from shardwise import serve
+    from shardwise.cli.output import emit, progress_bar
+    from shardwise.report.serving import simulation_report
+
     files: dict[str, Any] = {
         "from_file": from_file,
         "save": save,
@@ -102,7 +100,10 @@ def simulate(
 
 
 @app.command()
-@with_settings(PlanSettings, repeatable=("device", "price_per_device_hour", "weight_dtype", "kv_dtype"))
+@with_settings(
+    "shardwise.serving.planning.goal:PlanSettings",
+    repeatable=("device", "price_per_device_hour", "weight_dtype", "kv_dtype"),
+)
 def plan(
     model: Annotated[str, MODEL],
     save: Annotated[
@@ -125,6 +126,10 @@ def plan(
     shardwise serve plan qwen3-32b --device h100-sxm --devices 8 \\
         --input-tokens 3500 --output-tokens 1500 --ttft-ms 2000 --tpot-ms 50
     """
+    from shardwise import serve
+    from shardwise.cli.output import emit
+    from shardwise.report.serving_plan import serving_plan_report
+
     workers = workers or min(4, os.cpu_count() or 1)
     result = serve.plan(model, calibration=calibration, save=save, workers=workers, **settings)
     emit(lambda: serving_plan_report(result), result.to_dict if json else None, html)
@@ -145,5 +150,9 @@ def compare(
     \b
     shardwise serve compare runs.csv --models configs/ --output predicted.csv
     """
+    from shardwise import serve
+    from shardwise.cli.output import emit
+    from shardwise.report.tables import serving_comparison_report
+
     result = serve.compare(runs, models=models, output=output, calibration=calibration)
     emit(lambda: serving_comparison_report(result), result.to_dict if json else None, html)

@@ -3,22 +3,28 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardwise import train
-from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs, with_settings
-from shardwise.cli.output import emit
-from shardwise.report.profile import probe_line, profile_report
-from shardwise.report.run import run_report, step_line
-from shardwise.report.tables import training_comparison_report
-from shardwise.report.training import estimate_report, plan_report
-from shardwise.training.measuring import ProfileSettings, SearchSettings
-from shardwise.training.run import RunSettings
-from shardwise.training.settings import Settings
+from shardwise.cli.options import CalibrationFile, Html, Json, Model, Models, Output, Runs
+from shardwise.cli.settings import Group, with_settings
 
-app = typer.Typer(help="Plan a training job, and run it.", no_args_is_help=True)
+if TYPE_CHECKING:
+    from shardwise.train import ProbeResult
+
+app = typer.Typer(cls=Group, no_args_is_help=True)
+
+
+@app.callback()
+def _train() -> None:
+    """Plan a training job, and run it.
+
+    \b
+    shardwise train plan llama-3.1-8b --device h100-sxm --devices 16 \\
+        --seq-len 8k --global-batch 64
+    """
+
 
 _REPEATABLE = ("device", "devices", "precision", "price_per_device_hour")
 
@@ -35,7 +41,7 @@ Save = Annotated[
 
 
 @app.command()
-@with_settings(Settings)
+@with_settings("shardwise.training.settings:Settings")
 def estimate(
     model: Model = None,
     from_file: From = None,
@@ -52,6 +58,10 @@ def estimate(
     shardwise train estimate llama-3.1-70b --device h100-sxm --devices 64 \\
         --seq-len 8192 --global-batch 128 --tp 4 --pp 4 --vpp 5 --cp 2
     """
+    from shardwise import train
+    from shardwise.cli.output import emit
+    from shardwise.report.training import estimate_report
+
     result = train.estimate(
         model, from_file=from_file, features=features, calibration=calibration, save=save, **settings
     )
@@ -59,7 +69,7 @@ def estimate(
 
 
 @app.command()
-@with_settings(SearchSettings, _REPEATABLE)
+@with_settings("shardwise.training.measuring:SearchSettings", _REPEATABLE)
 def plan(
     model: Model = None,
     from_file: From = None,
@@ -76,6 +86,10 @@ def plan(
     shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 \\
         --seq-len 8192 --global-batch 1024 --save out/
     """
+    from shardwise import train
+    from shardwise.cli.output import emit
+    from shardwise.report.training import plan_report
+
     files: Any = {"from_file": from_file, "features": features, "calibration": calibration, "save": save}
     result = train.plan(model, **files, progress=_show_probe, **settings)
     if _speaks():
@@ -84,7 +98,7 @@ def plan(
 
 
 @app.command()
-@with_settings(ProfileSettings, _REPEATABLE)
+@with_settings("shardwise.training.measuring:ProfileSettings", _REPEATABLE)
 def profile(
     model: Model = None,
     from_file: From = None,
@@ -105,6 +119,10 @@ def profile(
     shardwise train profile llama-3.1-70b --device local --devices 512 \\
         --seq-len 8192 --global-batch 1024 --work-dir profile/
     """
+    from shardwise import train
+    from shardwise.cli.output import emit
+    from shardwise.report.profile import profile_report
+
     files: Any = {"from_file": from_file, "features": features, "calibration": calibration, "save": save}
     result = train.profile(model, **files, probes=probes, dry_run=dry_run, progress=_show_probe, **settings)
     if _speaks():
@@ -112,7 +130,7 @@ def profile(
 
 
 @app.command()
-@with_settings(RunSettings)
+@with_settings("shardwise.training.run:RunSettings")
 def run(
     plan: Annotated[Path, typer.Argument(metavar="PLAN.yaml", help="As `--save` writes it.")],
     calibration: CalibrationFile = None,
@@ -126,6 +144,9 @@ def run(
     shardwise train run out/plan.yaml --steps 100 --data train.jsonl \\
         --weights HuggingFaceTB/SmolLM2-135M --checkpoint-dir checkpoints/
     """
+    from shardwise import train
+    from shardwise.cli.output import emit
+    from shardwise.report.run import run_report, step_line
 
     def progress(step: train.Step) -> None:
         print(step_line(step), file=sys.stderr if json else sys.stdout, flush=True)
@@ -149,6 +170,10 @@ def compare(
     \b
     shardwise train compare runs.csv --models configs/ --output predicted.csv
     """
+    from shardwise import train
+    from shardwise.cli.output import emit
+    from shardwise.report.tables import training_comparison_report
+
     result = train.compare(runs, models=models, output=output, calibration=calibration)
     emit(lambda: training_comparison_report(result), result.to_dict if json else None, html)
 
@@ -158,6 +183,8 @@ def _speaks() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _show_probe(probe: train.ProbeResult, number: int, total: int) -> None:
+def _show_probe(probe: "ProbeResult", number: int, total: int) -> None:
+    from shardwise.report.profile import probe_line
+
     if _speaks():
         print(probe_line(probe, number, total), file=sys.stderr, flush=True)

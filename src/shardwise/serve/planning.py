@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from typing_extensions import TypedDict
-
 from shardwise.errors import InputError, flag
 from shardwise.files import write_text
 from shardwise.formats.calibration import load_calibration
@@ -23,7 +21,7 @@ from shardwise.formats.traffic import closed_loop, is_paced, traffic_from
 from shardwise.hardware.catalogue import load_device
 from shardwise.models.catalogue import hub_id
 from shardwise.serve.inputs import model_of, origin_of
-from shardwise.serving.planning.goal import PINS, Choices, Targets
+from shardwise.serving.planning.goal import PINS, PlanSettings, Targets
 from shardwise.serving.planning.result import Plan, Planned, Question
 from shardwise.serving.planning.search import Answer, Search
 from shardwise.serving.planning.space import Candidate, Space
@@ -31,8 +29,6 @@ from shardwise.serving.planning.trials import MOST_AT_ONCE
 from shardwise.serving.resolve import resolve_deployment
 from shardwise.serving.settings import MAX_ENGINES, DeploymentSettings, LoadSettings
 from shardwise.validation import validate
-
-PlanSettings: Any = TypedDict("PlanSettings", {**Choices.__annotations__, **PINS}, total=False)  # type: ignore[misc]
 
 _LIMITS = ("max_batch_tokens", "max_seqs")
 

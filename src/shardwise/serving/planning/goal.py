@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -46,6 +46,7 @@ PINS = {
     for name, hint in ServeSettings.__annotations__.items()
     if name not in (*Choices.__annotations__, "pools")
 }
+PlanSettings: Any = TypedDict("PlanSettings", {**Choices.__annotations__, **PINS}, total=False)  # type: ignore[misc]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,0 +1,18 @@
+"""The settings of `calibrate`."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from shardwise.serving.settings import DeploymentSettings
+from shardwise.validation import PathText, Size
+
+
+class Described(DeploymentSettings, total=False):
+    """What a file of measurements may leave unsaid."""
+
+    model: Annotated[str, PathText, Field(description="The MODEL that a benchmark ran.")]
+    ranks: Annotated[
+        Size, Field(description="Of an nccl-tests log or an Ascend profile that does not list them.")
+    ]
+    nodes: Annotated[Size, Field(description="Of such a log; as few as hold the ranks if unset.")]
