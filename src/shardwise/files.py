@@ -18,15 +18,18 @@ _TOO_COMPLEX = object()
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's UTF-8 text, without a byte-order mark and with plain newlines."""
+    too_large = InputError(f"{path}: larger than the limit of {limit_bytes // 2**20:,} MiB.")
     try:
+        if path.stat().st_size > limit_bytes:
+            raise too_large
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limit_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8.") from None
-    if len(text) > limit_bytes:
-        raise InputError(f"{path}: larger than the limit of {limit_bytes // 2**20} MiB.")
+    if len(text) > limit_bytes:  # a pipe has no size
+        raise too_large
     return text
 
 
@@ -82,6 +85,13 @@ def write_text(path: Path, text: str) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"{path}: cannot write it: {error.strerror}.") from None
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot make the folder: {error.strerror}.") from None
 
 
 def _within_yaml_limits(text: str) -> bool:

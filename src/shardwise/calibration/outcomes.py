@@ -10,7 +10,7 @@ from typing import Literal
 
 from shardwise.calibration.probes import Probe
 from shardwise.errors import InputError, RunError
-from shardwise.files import check_version, read_json, write_text
+from shardwise.files import check_version, make_folder, read_json, write_text
 
 FORMAT_VERSION = 1
 
@@ -41,6 +41,8 @@ def outcomes(
     probes: Sequence[Probe], runner: Runner, folder: Path | None, heard: Callable[[Probe, Outcome], None]
 ) -> list[Outcome]:
     """Run the probes that `folder` has no result for, and save each as it ends. A failure is tried again."""
+    if folder:
+        make_folder(folder / "probes")
     paths = [folder and folder / "probes" / f"{_key(probe, runner)}.json" for probe in probes]
     found = {index: _read(path) for index, path in enumerate(paths) if path and path.exists()}
     for index, outcome in found.items():
@@ -62,7 +64,6 @@ def _key(probe: Probe, runner: Runner) -> str:
 
 def _saved(path: Path, probe: Probe, outcome: Outcome) -> Outcome:
     if outcome.log and Path(outcome.log).exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         outcome = replace(outcome, log=str(shutil.move(outcome.log, path.with_suffix(".log"))))
     if outcome.status != "failed":
         record = {"format_version": FORMAT_VERSION, "name": probe.name, "shapes": probe.shapes}
@@ -75,6 +76,6 @@ def _read(path: Path) -> Outcome:
     check_version(record, path, "probe", FORMAT_VERSION)
     try:
         outcome = Outcome(**record["outcome"])
-    except (KeyError, TypeError):
+        return replace(outcome, times_s=tuple(map(float, outcome.times_s)), cached=True)
+    except (KeyError, TypeError, ValueError):
         raise InputError(f"{path}: not a probe's result; delete it to measure the probe again.") from None
-    return replace(outcome, times_s=tuple(outcome.times_s), cached=True)

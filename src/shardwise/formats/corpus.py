@@ -7,18 +7,19 @@ from typing import Any
 
 from shardwise.errors import InputError
 from shardwise.files import read_text
+from shardwise.formats.origin import keyed
 
 MAX_CORPUS_BYTES = 2**30
 
 Sample = str | list[int] | list[dict[str, Any]]  # text, tokens or a conversation
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_OTHER_TABLES = (".csv", ".tsv", ".parquet", ".arrow")
+_OTHER_FORMS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zst", ".zip")
 
 
 def read_corpus(path: Path) -> str | list[Sample]:
     """A text file's whole text, or the samples of a JSON Lines file."""
-    if path.suffix.lower() in _OTHER_TABLES:
+    if path.suffix.lower() in _OTHER_FORMS:
         raise InputError(f"{path}: training data is plain text or JSON Lines; save it as one of those.")
     text = read_text(path, MAX_CORPUS_BYTES)
     if not text.strip():
@@ -36,10 +37,11 @@ def _samples(path: Path, text: str) -> Iterator[Sample]:
             record = None
         if not isinstance(record, dict):
             raise InputError(f"{path}, line {number}: not a whole JSON object; write one sample a line.")
-        if (sample := _sample({key.strip().lower(): value for key, value in record.items()})) is None:
+        if (sample := _sample(keyed(record))) is None:
             raise InputError(
                 f"{path}, line {number}: expected text, or prompt and completion, as strings; or a list of "
-                f"input_ids, or of messages. It has {', '.join(list(record)[:5])[:80] or 'no keys'}."
+                "input_ids, or of messages with a role. "
+                f"It has {', '.join(list(record)[:5])[:80] or 'no keys'}."
             )
         yield sample
 
@@ -52,6 +54,7 @@ def _sample(record: dict[str, Any]) -> Sample | None:
             return text
         case {"prompt": str(prompt), "completion": str(completion)}:
             return prompt + completion
-        case {"messages": [*turns]} if all(isinstance(turn, dict) and "role" in turn for turn in turns):
-            return turns
+        case {"messages": [*turns]} if all(isinstance(turn, dict) for turn in turns):
+            turns = [keyed(turn) for turn in turns]
+            return turns if all("role" in turn for turn in turns) else None
     return None

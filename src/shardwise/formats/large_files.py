@@ -21,8 +21,8 @@ def read_head(path: Path) -> str:
 
 
 def read_all(path: Path) -> str:
-    text = _read(path, MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
+    too_large = path.is_file() and path.stat().st_size > MAX_BYTES
+    if too_large or len(text := _read(path, MAX_BYTES + 1)) > MAX_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_BYTES / 2**30:g} GiB; record fewer steps.")
     return text
 

@@ -1,5 +1,6 @@
 """What plans and deployment files share: their keys' spelling, their model, and the paths in them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +39,8 @@ def read_origin(path: Path, model: object, script_flags: Flags = (), key: str = 
 
 
 def keyed(content: Mapping[Any, Any]) -> dict[str, Any]:
-    """With keys in any letter case, or spelt as flags, under the settings' own names."""
-    return {str(key).strip().lower().replace("-", "_"): value for key, value in content.items()}
+    """With keys in any letter case, or with dashes or spaces, under the settings' own names."""
+    return {re.sub("[- ]", "_", str(key).strip().lower()): value for key, value in content.items()}
 
 
 def beside(path: Path, name: str) -> str:

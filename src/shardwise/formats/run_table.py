@@ -3,7 +3,7 @@
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,15 @@ Row = dict[str, Any]
 _NEEDED = ("model", "device", "devices", "seq_len", "global_batch")
 
 
-def read_runs(path: Path) -> tuple[tuple[str, ...], list[Row]]:
-    """The columns and rows so far. A table that a new row would spoil is refused."""
-    if not path.exists() or not path.stat().st_size:
-        return (), []
-    table = read_table(path, _NEEDED)
-    titled = table.lines and table.lines[0] > 2
-    if table.separator != ("\t" if path.suffix.lower() == ".tsv" else ",") or titled:
+def read_runs(path: Path, names: Iterable[str] = ()) -> tuple[tuple[str, ...], list[Row]]:
+    """The columns and rows so far, with `names` in our spelling. One that a row would spoil is refused."""
+    try:
+        if not path.exists() or not path.stat().st_size:
+            return (), []
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    table = read_table(path, (*_NEEDED, *names))
+    if table.separator != ("\t" if path.suffix.lower() == ".tsv" else ",") or table.titled:
         raise InputError(
             f"{path}: runs are added only to a plain CSV with its header first; name another file."
         )
@@ -38,7 +40,7 @@ def read_runs(path: Path) -> tuple[tuple[str, ...], list[Row]]:
 
 
 def append_run(path: Path, row: Row) -> None:
-    columns, rows = read_runs(path)
+    columns, rows = read_runs(path, row)
     write_table(path, list(dict.fromkeys((*columns, *row))), [*rows, row])
 
 

@@ -38,6 +38,7 @@ class Table:
     rows: tuple[dict[str, str], ...]
     separator: str | None = field(default=None, compare=False)  # None for JSON Lines and Parquet
     lines: Sequence[int] = field(default=(), compare=False)  # where each row starts, in a file of lines
+    titled: bool = field(default=False, compare=False)  # whether there was text above the header
 
     def place(self, index: int) -> str:
         """A row as a message names it."""
@@ -218,6 +219,7 @@ def _find_header(path: Path, lines: list[str], known: dict[str, str]) -> tuple[i
 
 def _read_separated(path: Path, copy: Path, known: dict[str, str], lines: list[str]) -> Table:
     start, separator = _find_header(path, lines, known)
+    titled = any(line.strip(f"{separator} ") for line in lines[:start])
     lines[:start] = [""] * start  # DuckDB skips empty lines, but counts them in its messages
     header_width = lines[start].count(separator) + 1
     width = min(max(line.count(separator) for line in lines) + 2, header_width + _SPARE_COLUMNS)
@@ -247,7 +249,7 @@ def _read_separated(path: Path, copy: Path, known: dict[str, str], lines: list[s
         at += _height(record)
     if lost := next((number for number, line in enumerate(lines[at:], at + 1) if line.strip()), None):
         raise InputError(f"{path}, line {lost}: cannot be read; look for an unclosed quote.")
-    return Table(tuple(columns[index] for index in named), tuple(rows), separator, starts)
+    return Table(tuple(columns[index] for index in named), tuple(rows), separator, starts, titled)
 
 
 def _height(record: Iterable[str | None]) -> int:

@@ -10,7 +10,7 @@ from shardwise.calibration.results import ProbeResult, Profile
 from shardwise.errors import InputError, RunError, flag
 from shardwise.formats.calibration import load_calibration, save_calibration, shipped_calibration
 from shardwise.train import commands
-from shardwise.train.inputs import FeatureSource, gather
+from shardwise.train.inputs import FeatureSource, gather, with_features_file
 from shardwise.training.measuring import MeasureSettings, ProfileSettings
 from shardwise.validation import validate
 
@@ -48,6 +48,10 @@ def profile(
 
     options, measuring = split_settings(validate(ProfileSettings, settings, flag))
     inputs, start = gather(model, from_file, options), load_calibration(calibration)
+    inputs, _ = with_features_file(inputs, features, options)
+    plans = "global_batch" in options or "global_batch" in inputs.stored
+    if save is not None and not plans:
+        raise InputError("--save writes the plan that the calibration leads to, so give --global-batch too.")
     measuring = script_settings(inputs, measuring)
     # Probes are sized by the shipped constants, so that a second profile finds the first one's results.
     setup = set_up(inputs, options, measuring, shipped_calibration())
@@ -78,7 +82,6 @@ def profile(
     fitted, summary, samples = fit_probes(list(zip(chosen, found, strict=True)), start)
     path = folder / "calibration.json"
     save_calibration(fitted, path)
-    plans = "global_batch" in options or "global_batch" in inputs.stored
     again: Any = {"devices": inputs.stored.get("devices", cluster.devices), **options}
     return replace(
         result,

@@ -38,6 +38,8 @@ def earlier_losses(task: Task) -> list[float]:
                     f"{newest} is of another run: its {name} is {record.get(name)}, not {value}; "
                     "give another --checkpoint-dir."
                 )
+        if not isinstance(record.get("losses"), list):
+            raise InputError(f"{newest / _RECORD}: it has no list of losses; delete {newest.name}.")
         return list(record["losses"])
     return []
 

@@ -29,7 +29,9 @@ def read_documents(
         )
         sequences = np.split(stream, range(seq_len, len(stream), seq_len))[: max(1, len(stream) // seq_len)]
     else:
-        whole = [_tokens(tokenizer, sample, path) for sample in corpus]
+        whole = [
+            _tokens(tokenizer, each, f"{path}, sample {number}") for number, each in enumerate(corpus, 1)
+        ]
         if long := sum(len(each) > seq_len for each in whole):
             notes.append(f"{long:,} of {len(whole):,} samples are cut at seq_len, {seq_len:,} tokens.")
         sequences = [np.clip(each[:seq_len], -1, vocab).astype(np.int64) for each in whole]
@@ -49,15 +51,15 @@ def load_tokenizer(name: str) -> Any:
 
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"--tokenizer {name}: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # the tokenizers library raises no narrower kind
+        raise InputError(f"--tokenizer {name}: no tokenizer loads from it: {_cause(error)}") from None
 
 
 def _is_tokens(sample: Sample) -> bool:
     return isinstance(sample, list) and not (sample and isinstance(sample[0], dict))
 
 
-def _tokens(tokenizer: Any, sample: Any, path: Path) -> list[int]:
+def _tokens(tokenizer: Any, sample: Any, place: str) -> list[int]:
     if isinstance(sample, str):
         end: Any = getattr(tokenizer, "eos_token_id", None)
         tokens = _encode(tokenizer, sample, marks=True)
@@ -65,8 +67,16 @@ def _tokens(tokenizer: Any, sample: Any, path: Path) -> list[int]:
     if _is_tokens(sample):
         return list(sample)
     if not getattr(tokenizer, "chat_template", None):
-        raise InputError(f"{path}: messages need a --tokenizer that has a chat template.")
-    return _encode(tokenizer, tokenizer.apply_chat_template(sample, tokenize=False))
+        raise InputError(f"{place}: messages need a --tokenizer that has a chat template.")
+    try:
+        text = tokenizer.apply_chat_template(sample, tokenize=False)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise InputError(f"{place}: the tokenizer's chat template refuses it: {_cause(error)}") from None
+    return _encode(tokenizer, text)
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _encode(tokenizer: Any, text: str, marks: bool = False) -> list[int]:
