@@ -10,6 +10,7 @@ COMMANDS = (
     *(f"serve {name}" for name in ("simulate", "plan", "compare")),
     "calibrate",
     "list devices",
+    "schema",
 )
 CASES = tuple(Case(f"{command} --help".strip(), f"{command} --help", 0.4) for command in COMMANDS)
 

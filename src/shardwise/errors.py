@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
+TORCH_HINT = "install the torch extra: pip install '.[torch]' in a checkout of Shardwise."
+
 
 class InputError(ValueError):
     """Bad input. The message is one sentence: the file or flag, the cause and the mend."""

@@ -1,5 +1,6 @@
 """The command's tree, and its exit statuses: 0 done, 1 no answer or a failed run, 2 bad input."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import typer
 
 from shardwise.cli import listing, serve, train
 from shardwise.cli.calibrate import calibrate
+from shardwise.cli.schema import schema
 from shardwise.cli.settings import Group
 from shardwise.errors import InputError, RunError
 
@@ -23,6 +25,7 @@ app.add_typer(train.app, name="train")
 app.add_typer(serve.app, name="serve")
 app.command()(calibrate)
 app.add_typer(listing.app, name="list")
+app.command()(schema)
 
 
 def _print_version(asked: bool) -> None:
@@ -51,6 +54,7 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(100_000)  # a search keeps many small objects alive, and none in a cycle
+    atexit.register(gc.freeze)  # so that Python does not search them all once more as it ends
     try:
         app(arguments, prog_name="shardwise")
     except InputError as error:

@@ -28,8 +28,9 @@ def calibrate(
     html: Html = None,
     **settings: Any,
 ) -> None:
-    """Fit the constants to tables, training logs, profiler traces, nccl-tests logs and benchmark results.
+    """Fit the constants to your measurements.
 
+    It reads tables, training logs, profiler traces, nccl-tests logs and benchmark results.
     A setting such as --device or --tp fills in what a file leaves unsaid.
 
     \b

@@ -50,6 +50,11 @@ def with_settings(schema: str, repeatable: Sequence[str] = ()) -> Callable[[Comm
 class Group(TyperGroup):
     """Commands that get their settings' options when they are called, and not when they are listed."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] in self.commands:
+            self.params = []  # none was given, and Typer is slow to check even their defaults
+        return super().parse_args(ctx, args)
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, rest = super().resolve_command(ctx, args)
         if command and (in_full := getattr(command.callback, "in_full", None)):

@@ -23,7 +23,7 @@ _JOBS = ("train", "serve")
 _Share = Annotated[float, Field(ge=0, le=100)]
 
 
-class _Evidence(TypedDict, total=False):
+class StoredEvidence(TypedDict, total=False):
     spread: _Share
     spreads: dict[str, _Share]
     tie: _Share
@@ -73,7 +73,7 @@ def save_calibration(calibration: Calibration, path: Path) -> None:
 def _evidence(given: object, path: Path, job: str, shipped: Evidence) -> Evidence:
     if not isinstance(given, dict):
         raise InputError(f"{path}: {job} must map names to values.")
-    return replace(shipped, **validate(_Evidence, given, lambda key: f"{path}: {job}.{key}"))
+    return replace(shipped, **validate(StoredEvidence, given, lambda key: f"{path}: {job}.{key}"))
 
 
 def _values(values: object, path: Path, scope: str) -> dict[str, float]:

@@ -21,7 +21,7 @@ _Count = Annotated[Size, Field(le=MAX_DEVICES)]
 _REQUIRED = ("bf16_tflops", "hbm_gib", "hbm_gb_per_s", "intra_node_gb_per_s")
 
 
-class _Datasheet(TypedDict, total=False):
+class Datasheet(TypedDict, total=False):
     name: str
     device: str  # another spelling of `name`
     like: str
@@ -77,7 +77,7 @@ def device_at_hand(planned: Device, kind: str) -> Device:
 
 def device_from_datasheet(sheet: Mapping[str, Any], path: Path) -> Device:
     keyed = {str(key).strip().lower(): value for key, value in sheet.items()}
-    figures: dict[str, Any] = dict(validate(_Datasheet, keyed, lambda key: f"{path}: {key}"))
+    figures: dict[str, Any] = dict(validate(Datasheet, keyed, lambda key: f"{path}: {key}"))
     name = figures.pop("name", figures.pop("device", path.stem))
     for remark in ("source", "note"):
         figures.pop(remark, None)
