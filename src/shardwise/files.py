@@ -57,6 +57,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: broken YAML{line}: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: broken YAML: {str(error).splitlines()[0]}.") from None
+    except (AttributeError, LookupError, OverflowError):
+        raise InputError(
+            f"{path}: broken YAML: a value does not suit its !! tag, or has a bad escape."
+        ) from None
     if value is _TOO_COMPLEX:
         raise InputError(
             f"{path}: past the limit of {MAX_YAML_DEPTH} levels of nesting, or {MAX_YAML_NODES:,} values."

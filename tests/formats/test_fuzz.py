@@ -2,10 +2,12 @@
 
 import random
 import re
+import time
 
 import pytest
 
 from shardwise import InputError
+from shardwise.files import read_yaml
 from shardwise.formats import module_patterns, nccl_tests
 from shardwise.formats.megatron import log, patterns
 from shardwise.formats.megatron.flags import Flags
@@ -81,3 +83,25 @@ def test_damaged_text_is_read_or_refused(name, tmp_path):
         except InputError:
             refused += 1
     assert 0 < refused < 100
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("shell", "while :; do A=$A$A.; done\n" + SCRIPT),
+        ("nccl-tests", "# nThread 1\n" + "Rank 1 Pid 1 on a device 1 [" * 20_000),
+        ("megatron log", printed(a="a . [" * 50_000)),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_long_repeats_are_refused_quickly(name, text, tmp_path):
+    start_s = time.process_time()
+    with pytest.raises(InputError):
+        PARSERS[name][1](tmp_path / "input.sh", text)
+    assert time.process_time() - start_s < 6
+
+
+@pytest.mark.parametrize("value", ["!!bool x", "!!timestamp x", '!!int ""', r'"\UFFFFFFFF"'])
+def test_a_yaml_value_that_cannot_be_built_is_refused(value, tmp_path):
+    with pytest.raises(InputError, match="broken YAML"):
+        read_yaml(saved(tmp_path / "a.yaml", f"a: {value}"))

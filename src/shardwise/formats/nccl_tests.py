@@ -27,7 +27,9 @@ _PROGRAM = re.compile(rf"test starting: (\w+?)(?:_perf)?\b|\b({_NAMES})_perf\b")
 _HEADER = re.compile(r"\bsize\s+count\s+type\b.{0,80}\balgbw\s+busbw\b")
 _PREFIX = re.compile(r"\s*(?:\[[^\]]*\](?:<\w+>)?:?|\d+:(?!\d))")  # of mpirun or srun
 _DEBUG = re.compile(r"[A-Za-z][\w.-]{0,99}:\d+:\d+ \[\d+\] .{0,99}?[NR]CCL (?:INFO|WARN)")
-_RANK = re.compile(r"Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[.*?\](.*)")
+_RANK = re.compile(
+    r"Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[.{0,40}?\](.*)"
+)
 _START = re.compile(r"(?<!\S)(\d{1,19})\s+\d+\s+(?:u?int|half|b?float|double|char|fp?8)\w*")
 _REST = re.compile(
     r"\s+(?:(?P<redop>[a-z]+)\s+)?(?:(?P<root>-?\d{1,9})\s+)?(?:N/A\s+N/A\s+N/A|"

@@ -22,7 +22,7 @@ _FOOTER = re.compile(r"-{8} end of [\w -]{0,30}arguments -{8}", re.IGNORECASE)
 _ARGUMENT = re.compile(
     r"(?<![\w.])([A-Za-z]\w{0,60}) \.{1,48} "
     r"(True|False|None|-?\d+(?:\.\d+)?(?:e[-+]\d+)?(?![\d,])"
-    r"|\[[^\]\n]*\]|\([\d, -]*\)(?![*+|])|\{[^}\n]*\}|[^\s\[]+)"
+    r"|\[(?:(?! \.)[^\]\n])*\]|\([\d, -]*\)(?![*+|])|\{(?:(?! \.)[^}\n])*\}|[^\s\[]+)"
 )
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _VOCABULARY = re.compile(r"padded vocab \(size: (\d+)\) with \d+ dummy tokens \(new size: (\d+)\)")

@@ -41,6 +41,7 @@ class State:
         self.associative: set[str] = set()
         self._gaps: list[Gap] = []
         self._marks: dict[Gap, str] = {}
+        self._unset: dict[int, None] = {}  # the marks of empty gaps, as `str.translate` takes them
         self._steps = self._chars = self._depth = 0
 
     def mark(self, text: str, *, empty: bool = False, group: bool = False) -> str:
@@ -50,13 +51,15 @@ class State:
                 raise ScriptError(f"past the limit of {MAX_GAPS:,} unknown values")
             self._marks[gap] = chr(FIRST_MARK + len(self._gaps))
             self._gaps.append(gap)
+            if empty:
+                self._unset[ord(self._marks[gap])] = None
         return self._marks[gap]
 
     def gaps(self, text: str) -> list[Gap]:
         return [self._gaps[ord(mark) - FIRST_MARK] for mark in MARK.findall(text)]
 
     def without_unset(self, text: str) -> str:
-        return MARK.sub(lambda mark: "" if self.gaps(mark[0])[0].empty else mark[0], text)
+        return text.translate(self._unset)
 
     def known(self, text: str) -> str | None:
         """The text as a fresh shell would have it, or None if only a run can tell."""
