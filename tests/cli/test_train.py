@@ -155,7 +155,7 @@ def test_a_page_keeps_a_name_as_text(run, tmp_path):
     run(f"train estimate '<script>[bold].json' {JOB} --html page.html")
     page = (tmp_path / "page.html").read_text()
     assert "&lt;script&gt;[bold]" in page
-    assert "<script" not in page
+    assert "<script>[bold]" not in page
 
 
 def test_the_catalogues_are_listed(run):

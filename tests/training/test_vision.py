@@ -12,7 +12,7 @@ from shardwise.calibration.training_runs import training_rows, training_run
 from shardwise.calibration.training_steps import training_observations
 from shardwise.formats.calibration import shipped_calibration
 from shardwise.hardware.catalogue import load_device
-from shardwise.report.parts import show
+from shardwise.report.terminal import show
 from shardwise.report.training import estimate_report, plan_report
 from shardwise.training import rules
 from shardwise.training.estimate import price

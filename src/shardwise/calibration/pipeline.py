@@ -12,6 +12,7 @@ from shardwise.calibration.fit import Fit, Observation, misses
 from shardwise.calibration.jobs import SERVING, TRAINING, Misses, Runs
 from shardwise.calibration.kernel_tables import LASTING
 from shardwise.calibration.measurements import Measurements
+from shardwise.calibration.pairs import Pair, pairs_of
 from shardwise.calibration.results import Calibrated, Figure
 from shardwise.costs.constants import Calibration
 
@@ -29,6 +30,7 @@ class _Progress:
     figures: list[Figure] = field(default_factory=list)
     unpinned: set[str] = field(default_factory=set)
     held_out: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    pairs: list[Pair] = field(default_factory=list)
 
 
 def calibrate(
@@ -50,6 +52,7 @@ def calibrate(
         unpinned=tuple(sorted(state.unpinned)),
         notes=tuple(state.notes),
         held_out=state.held_out,
+        pairs=tuple(state.pairs),
     )
 
 
@@ -124,6 +127,8 @@ def _fit_runs(state: _Progress, job: Runs, labelled: Sequence[tuple[Any, dict[st
         {**labelled[index][1], **{f"predicted_{name}": value for name, value in predicted.items()}}
         for index, predicted in zip(kept, predictions, strict=True)
     ]
+    for run, index, predicted in zip(runs, kept, predictions, strict=True):
+        state.pairs += pairs_of(run.source, f"run {labelled[index][1]['id']}", run.measured, predicted)
     three = [
         (run, before[index], now, held)
         for run, index, now, held in zip(runs, kept, after, unseen, strict=True)

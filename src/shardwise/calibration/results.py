@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from shardwise.calibration.pairs import Pair
 from shardwise.training.plan import Plan
 
 
@@ -27,6 +28,7 @@ class Calibrated:
     held_out: Mapping[str, Sequence[Mapping[str, Any]]] = field(
         repr=False
     )  # runs' rows with those predictions
+    pairs: tuple[Pair, ...] = field(default=(), repr=False)  # runs' measurements beside those
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

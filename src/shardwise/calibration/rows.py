@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from statistics import mean
 from typing import Any, Generic, Protocol, TypeVar
 
+from shardwise.calibration.pairs import Pair, pairs_of
 from shardwise.errors import InputError
 from shardwise.formats.table import Table
 from shardwise.hardware.catalogue import load_device
@@ -88,10 +89,11 @@ class Comparison(Generic[Errors]):
     rows: tuple[dict[str, Cell], ...]  # the table's own cells as text, and the added ones
     errors: tuple[Errors, ...]  # for each source that has measurements
     unanswered: int
+    _pairs: tuple[Pair, ...] = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return asdict(self)
+        return {name: value for name, value in asdict(replace(self, _pairs=())).items() if name != "_pairs"}
 
 
 def compare(
@@ -104,7 +106,7 @@ def compare(
     """`predict` gives the `added` values, which become columns with `predicted_` before their names."""
     blank: dict[str, Cell] = dict.fromkeys([*(f"predicted_{name}" for name in added), "error"])
     rows: list[dict[str, Cell]] = []
-    by_source = defaultdict(list)
+    by_source, measured = defaultdict(list), list[Pair]()
     for row, run in zip(table.rows, runs, strict=True):
         try:
             if isinstance(run, InputError):
@@ -115,6 +117,7 @@ def compare(
             continue
         rows.append({**row, **blank, **{f"predicted_{name}": value for name, value in predicted.items()}})
         by_source[run.source].append((run, predicted))
+        measured += pairs_of(run.source, f"run {row.get('id') or len(rows)}", run.measured, predicted)
     return Comparison(
         columns=tuple(dict.fromkeys((*table.columns, *blank))),
         rows=tuple(rows),
@@ -124,6 +127,7 @@ def compare(
             if any(run.measured.keys() - {"memory_stage", "memory_kind", "stat"} for run, _ in pairs)
         ),
         unanswered=sum(row["error"] is not None for row in rows),
+        _pairs=tuple(measured),
     )
 
 

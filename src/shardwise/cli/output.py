@@ -18,13 +18,17 @@ def emit(
 ) -> None:
     """JSON if there is `content`, and else the `text` or the report; and the page, if one is asked for."""
     if html:
-        parts.save_html(report(), html)
+        from shardwise.report.page import save_page
+
+        save_page(report(), html)
     if content:
         print(json.dumps(content(), indent=2))
     elif text:
         print(text.rstrip("\n"))
     else:
-        parts.show(report())
+        from shardwise.report.terminal import show
+
+        show(report())
 
 
 @contextmanager

@@ -72,7 +72,9 @@ def simulate(
         instance_config_path or common_config_path or output_json or enable_profiling or profiling_output_path
     ):
         with progress_bar("Simulating") as progress:
-            result = serve.simulate(model, **files, calibration=calibration, progress=progress, **settings)
+            result = serve.simulate(
+                model, **files, calibration=calibration, curves=bool(html), progress=progress, **settings
+            )
         emit(lambda: simulation_report(result), result.to_dict if json else None, html)
         return
 
@@ -91,6 +93,7 @@ def simulate(
         enable_profiling=enable_profiling,
         profiling_output_path=profiling_output_path or "./profiling_results",
         calibration=calibration,
+        curves=bool(html),
     )
     for note in cast.notes:
         print(note, file=sys.stderr)
@@ -131,7 +134,9 @@ def plan(
     from shardwise.report.serving_plan import serving_plan_report
 
     workers = workers or min(4, os.cpu_count() or 1)
-    result = serve.plan(model, calibration=calibration, save=save, workers=workers, **settings)
+    result = serve.plan(
+        model, calibration=calibration, save=save, workers=workers, curves=bool(html), **settings
+    )
     emit(lambda: serving_plan_report(result), result.to_dict if json else None, html)
     raise typer.Exit(0 if result.plans else 1)
 

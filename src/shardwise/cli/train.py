@@ -38,6 +38,9 @@ FeatureFile = Annotated[
 Save = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write plan.yaml, and megatron.args where it applies.")
 ]
+Timeline = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the schedule as a timeline that Perfetto opens.")
+]
 
 
 @app.command()
@@ -47,6 +50,7 @@ def estimate(
     from_file: From = None,
     features: FeatureFile = None,
     save: Save = None,
+    timeline: Timeline = None,
     calibration: CalibrationFile = None,
     json: Json = False,
     html: Html = None,
@@ -63,7 +67,13 @@ def estimate(
     from shardwise.report.training import estimate_report
 
     result = train.estimate(
-        model, from_file=from_file, features=features, calibration=calibration, save=save, **settings
+        model,
+        from_file=from_file,
+        features=features,
+        calibration=calibration,
+        save=save,
+        timeline=timeline,
+        **settings,
     )
     emit(lambda: estimate_report(result), result.to_dict if json else None, html)
 
@@ -75,6 +85,7 @@ def plan(
     from_file: From = None,
     features: FeatureFile = None,
     save: Save = None,
+    timeline: Timeline = None,
     calibration: CalibrationFile = None,
     json: Json = False,
     html: Html = None,
@@ -91,7 +102,7 @@ def plan(
     from shardwise.report.training import plan_report
 
     files: Any = {"from_file": from_file, "features": features, "calibration": calibration, "save": save}
-    result = train.plan(model, **files, progress=_show_probe, **settings)
+    result = train.plan(model, **files, timeline=timeline, progress=_show_probe, **settings)
     if _speaks():
         emit(lambda: plan_report(result), result.to_dict if json else None, html)
     raise typer.Exit(0 if result.plans else 1)

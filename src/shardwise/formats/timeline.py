@@ -1,13 +1,11 @@
 """A simulation as Chrome trace-event JSON, which Perfetto opens."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from shardwise.files import write_text
+from shardwise.formats.trace_events import Event, save_events, whole_us
 from shardwise.serving.group import Group, Stretch
 from shardwise.serving.request import Request
 from shardwise.serving.scheduler import Batch
@@ -15,7 +13,6 @@ from shardwise.serving.scheduler import Batch
 MAX_STRETCHES = 200_000
 MAX_SPANNED_REQUESTS = 20_000
 
-_Event = dict[str, Any]
 _COUNTERS = ("running", "waiting", "KV use")
 
 
@@ -36,8 +33,7 @@ class Timeline:
         """Returns notes on what is left out."""
         served = [request for request in requests if not request.rejected]
         events = chain(self._replicas(), *map(_spans, served[:MAX_SPANNED_REQUESTS]))
-        lines = ",\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, events))
-        write_text(path, f'{{"displayTimeUnit":"ms","traceEvents":[\n{lines}\n]}}\n')
+        save_events(path, events)
         return tuple(
             f"The timeline shows the first {most:,} of {count:,} {things}."
             for things, count, most in (
@@ -47,7 +43,7 @@ class Timeline:
             if count > most
         )
 
-    def _replicas(self) -> Iterator[_Event]:
+    def _replicas(self) -> Iterator[Event]:
         for replica, role in enumerate(self._roles):
             name = f"replica {replica}" + f" ({role})" * (role != "both")
             yield {"ph": "M", "name": "process_name", "pid": replica + 1, "args": {"name": name}}
@@ -61,25 +57,25 @@ class Timeline:
             yield from (event | place for event in _counters(lane, stretches))
 
 
-def _slice(stretch: Stretch) -> _Event:
+def _slice(stretch: Stretch) -> Event:
     sums = Batch(*map(sum, zip(*stretch.batches, strict=True)))
-    start_us = _us(stretch.start_s)
+    start_us = whole_us(stretch.start_s)
     return {
         "ph": "X",
         "name": "decode" if not sums.prefills else "mixed" if sums.decoders else "prefill",
         "ts": start_us,
-        "dur": _us(stretch.end_s) - start_us,
+        "dur": whole_us(stretch.end_s) - start_us,
         "args": {"steps": stretch.steps, **{name: value for name, value in sums._asdict().items() if value}},
     }
 
 
-def _counters(lane: str, stretches: Sequence[Stretch]) -> Iterator[_Event]:
+def _counters(lane: str, stretches: Sequence[Stretch]) -> Iterator[Event]:
     """Each is written when it changes, and is 0 while the group is idle."""
     levels: dict[int, tuple[float, ...]] = {}
     for stretch in stretches:
         running = sum(batch.decoders + batch.prefills for batch in stretch.batches)
-        levels[_us(stretch.start_s)] = (running, stretch.waiting, round(stretch.kv_use, 3))
-        levels[_us(stretch.end_s)] = (0, 0, 0)
+        levels[whole_us(stretch.start_s)] = (running, stretch.waiting, round(stretch.kv_use, 3))
+        levels[whole_us(stretch.end_s)] = (0, 0, 0)
     last: dict[str, float] = {}
     for time_us, values in levels.items():
         for name, value in zip(_COUNTERS, values, strict=True):
@@ -88,7 +84,7 @@ def _counters(lane: str, stretches: Sequence[Stretch]) -> Iterator[_Event]:
                 yield {"ph": "C", "name": lane, "ts": time_us, "args": {name: value}}
 
 
-def _spans(request: Request) -> Iterator[_Event]:
+def _spans(request: Request) -> Iterator[Event]:
     """Under the last replica that it ran on."""
     place = {"cat": "request", "id2": {"local": hex(request.index)}, "pid": request.replica + 1}
     facts = ("input_tokens", "output_tokens", "cached_tokens", "preemptions")
@@ -99,10 +95,5 @@ def _spans(request: Request) -> Iterator[_Event]:
         ("decode", request.first_token_s, request.finish_s),
     ):
         if end_s > start_s:
-            yield {"ph": "b", "name": name, "ts": _us(start_s), **place, "args": args}
-            yield {"ph": "e", "name": name, "ts": _us(end_s), **place}
-
-
-def _us(time_s: float) -> int:
-    """Whole, so that rounding never makes neighbouring slices overlap."""
-    return round(time_s * 1e6)
+            yield {"ph": "b", "name": name, "ts": whole_us(start_s), **place, "args": args}
+            yield {"ph": "e", "name": name, "ts": whole_us(end_s), **place}

@@ -1,85 +1,94 @@
-"""Small pieces that every report is made of. Users' names are always plain text here, never markup."""
+"""What every report is made of, for a terminal and a page alike. All words are plain text, never markup."""
 
-import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
-from shardwise.files import write_text
-
-Report = Iterable[RenderableType]
-
-_BAR_WIDTH = 24
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 
-def show(report: Report) -> None:
-    console = _console()
-    with console.capture() as capture:
-        console.print(Group(*report))
-    text = "\n".join(line.rstrip() for line in capture.get().splitlines())
-    print(text.encode(console.encoding, "replace").decode(console.encoding))
+class Text(NamedTuple):
+    """A paragraph. In a terminal, a newline at either end sets it apart."""
+
+    text: str
+    style: Literal["plain", "bold", "alarm", "code"] = "plain"
 
 
-def save_html(report: Report, path: Path) -> None:
-    """The same report as one page that needs no network."""
-    console = _console(file=io.StringIO(), record=True, width=100)
-    console.print(Group(*report))
-    write_text(path, console.export_html(inline_styles=True))
+class Heading(NamedTuple):
+    text: str
 
 
-def _console(**options: object) -> Console:
-    return Console(markup=False, highlight=False, emoji=False, **options)  # type: ignore[arg-type]
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    words: Sequence[int]  # the columns that are set left; figures are set right
 
 
-def heading(text: str) -> Text:
-    return Text(f"\n{text}", style="bold")
+class Facts(NamedTuple):
+    rows: Mapping[str, Text]
+
+
+class Shares(NamedTuple):
+    rows: Sequence[tuple[str, str, float]]  # a name, its amount, and its share of the whole
+
+
+class Notes(NamedTuple):
+    sentences: Sequence[str]
+
+
+class Answer(NamedTuple):
+    """The sentence that opens a page. A report's first is the one that counts."""
+
+    text: str
+
+
+class Chart(NamedTuple):
+    """Plotly's traces and layout."""
+
+    title: str
+    traces: Sequence[Mapping[str, Any]]
+    layout: Mapping[str, Any]
+    caption: str = ""
+    wide: bool = False
+
+
+class Charts(NamedTuple):
+    charts: Sequence[Chart]
+
+
+class OnPage(NamedTuple):
+    """Blocks that a terminal leaves out, and so never computes."""
+
+    blocks: Callable[[], Iterable["Block"]]
+
+
+Block = Text | Heading | Table | Facts | Shares | Notes | Answer | Charts | OnPage
+Report = Iterable[Block]
+
+GAP = Text("")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: Sequence[int] = (0,)) -> Table:
-    """The columns at `words` are set left, and the figures right."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    for index, name in enumerate(header):
-        result.add_column(name, justify="left" if index in words else "right", overflow="fold")
-    for row in rows:
-        result.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
-    return result
+    return Table(header, [["" if cell is None else str(cell) for cell in row] for row in rows], words)
 
 
-def facts(rows: Mapping[str, str | Text]) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_column(overflow="fold")
-    for name, value in rows.items():
-        grid.add_row(Text(name), Text(value) if isinstance(value, str) else value)
-    return grid
+def facts(rows: Mapping[str, str | Text]) -> Facts:
+    return Facts({name: Text(value) if isinstance(value, str) else value for name, value in rows.items()})
 
 
-def shares(parts: Mapping[str, float], unit: str) -> Table:
+def shares(parts: Mapping[str, float], unit: str) -> Shares:
     """Parts of a whole as bars, without those too small to show."""
-    total, grid = sum(parts.values()), Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "right", "left"):
-        grid.add_column(justify=justify)
+    total = sum(parts.values())
     decimals = 1 if total >= 20 else 2 if total >= 2 else 3
-    for name, value in parts.items():
-        if (share := value / total) >= 0.0005:
-            bar = Text("■" * round(_BAR_WIDTH * share), style="cyan")
-            grid.add_row(f"  {name:24}", f"{value:,.{decimals}f} {unit}", f"{share:.1%}", bar)
-    return grid
+    rows = ((name, f"{value:,.{decimals}f} {unit}", value / total) for name, value in parts.items())
+    return Shares([row for row in rows if row[2] >= 0.0005])
 
 
-def notes(sentences: Iterable[str]) -> Iterator[RenderableType]:
+def notes(sentences: Iterable[str]) -> Iterator[Block]:
     if unique := list(dict.fromkeys(sentences)):
-        grid = Table.grid(padding=(0, 1))
-        grid.add_column()
-        grid.add_column(overflow="fold")
-        for sentence in unique:
-            grid.add_row("-", Text(sentence))
-        yield heading("Notes")
-        yield grid
+        yield Heading("Notes")
+        yield Notes(unique)
+
+
+def charts(draw: Callable[[], Iterable[Chart]]) -> OnPage:
+    return OnPage(lambda: [Charts(drawn)] if (drawn := list(draw())) else [])
 
 
 def count(number: float) -> str:
@@ -95,4 +104,8 @@ def count(number: float) -> str:
 
 def figure(number: float) -> str:
     """Three significant digits, and never an exponent for a large number."""
-    return f"{number:,.0f}" if number >= 100 else f"{number:#.3g}"
+    return f"{number:,.0f}" if number >= 99.95 else f"{number:#.3g}"
+
+
+def ranged(value: float, low: float, high: float, unit: str) -> str:
+    return f"{figure(value)} {unit} (80% range {figure(low)} to {figure(high)})"

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
-from rich.console import RenderableType
-from rich.text import Text
-
+from shardwise.calibration.pairs import Pair
 from shardwise.calibration.results import ProbeResult, Profile, Sample
 from shardwise.report import parts
-from shardwise.report.parts import figure, heading
+from shardwise.report.accuracy_charts import pair_charts
+from shardwise.report.parts import Answer, Block, Heading, Text, figure
 from shardwise.report.training import plan_report
 
 _SIZES = {"layers": "layers", "seq_len": "seq", "micro_batch": "mb", "global_batch": "batch"}
@@ -23,8 +22,16 @@ def probe_line(probe: ProbeResult, number: int, total: int) -> str:
     return f"[{number:{len(str(total))}}/{total}] {probe.name}: {status}"
 
 
-def profile_report(result: Profile) -> Iterator[RenderableType]:
-    yield Text(f"{len(result.probes)} probes on {result.probe_devices:,} x {result.device}", style="bold")
+def profile_report(result: Profile) -> Iterator[Block]:
+    title = f"{len(result.probes)} probes on {result.probe_devices:,} x {result.device}"
+    misses = [each.residual for each in result.samples]
+    yield Answer(
+        f"Fitted to {title}, predictions miss by {fmean(map(abs, misses)):.1%} on average "
+        f"(from {min(misses):+.0%} to {max(misses):+.0%})."
+        if misses
+        else f"The profile has {title}, and no measurement yet."
+    )
+    yield Text(title, style="bold")
     if job := next((each.settings for each in result.probes if "layers" in each.settings), None):
         experts = f", {job['experts']} experts" if "experts" in job else ""
         yield Text(
@@ -32,21 +39,21 @@ def profile_report(result: Profile) -> Iterator[RenderableType]:
         )
     yield from _fit(result) if result.samples else _listing(result)
     if failed := [each for each in result.probes if each.error]:
-        yield heading("Probes that did not finish")
+        yield Heading("Probes that did not finish")
         yield parts.facts(
             {each.name: f"{each.error}" + f" See {each.log}." * bool(each.log) for each in failed}
         )
     if result.dropped:
-        yield heading("Dropped")
+        yield Heading("Dropped")
         yield parts.facts(dict(result.dropped))
     if result.plan:
-        yield ""
+        yield parts.GAP
         yield from plan_report(result.plan)
     yield from parts.notes(result.notes)
 
 
-def _listing(result: Profile) -> Iterator[RenderableType]:
-    yield ""
+def _listing(result: Profile) -> Iterator[Block]:
+    yield parts.GAP
     jobs = ((each.name, *map(each.settings.get, _SIZES), _split(each.settings)) for each in result.probes)
     yield parts.table(("probe", *_SIZES.values(), ""), jobs, words=(0, len(_SIZES) + 1))
 
@@ -57,17 +64,17 @@ def _split(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{kind} {settings[kind]}" for kind in _KINDS if settings[kind] > 1)
 
 
-def _fit(result: Profile) -> Iterator[RenderableType]:
+def _fit(result: Profile) -> Iterator[Block]:
     by_kind = defaultdict[str, list[Sample]](list)
     for sample in result.samples:
         by_kind[sample.kind].append(sample)
     if sweeps := {kind: own for kind, own in by_kind.items() if kind not in _STEPS}:
-        yield heading("Kernels and collectives")
+        yield Heading("Kernels and collectives")
         header = ("", "samples", "largest, ms", "fitted", "mean miss", "worst")
         yield parts.table(header, (_sweep(kind, own) for kind, own in sweeps.items()))
     memory = {each.name: each for each in by_kind["allocated_gib"]}
     if by_kind["step_time_s"]:
-        yield heading("Steps")
+        yield Heading("Steps")
         rows = (
             (each.name, *_cells(each), *(_cells(memory[each.name])[::2] if each.name in memory else ()))
             for each in by_kind["step_time_s"]
@@ -79,6 +86,8 @@ def _fit(result: Profile) -> Iterator[RenderableType]:
             f"{each.error_fitted:.1%}, and {each.error_held_out:.1%} for probes that the fit did not see.",
             style="bold",
         )
+    pairs = [Pair(each.kind, "", each.name, each.measured, each.fitted) for each in result.samples]
+    yield parts.charts(lambda: pair_charts(sorted(pairs, key=lambda each: each.kind not in _STEPS), "fitted"))
     if result.unpinned:
         yield Text(f"Not pinned down: {', '.join(result.unpinned)}.")
 

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.text import Text
-
-from shardwise.report import parts
-from shardwise.report.parts import figure
+from shardwise.report import parts, plots
+from shardwise.report.parts import Answer, Block, Text, figure
 from shardwise.training.run import Run, Step
 
 
@@ -17,8 +14,19 @@ def step_line(step: Step) -> str:
     )
 
 
-def run_report(result: Run) -> Iterator[RenderableType]:
-    yield Text(f"\n{result.model} on {result.devices:,} x {result.device}", style="bold")
+def run_report(result: Run) -> Iterator[Block]:
+    title, predicted_s = (
+        f"{result.model} on {result.devices:,} x {result.device}",
+        result.predicted_step_time_s,
+    )
+    times_s = [step.time_s for step in result.steps]
+    yield Answer(
+        f"{title} took {figure(result.step_time_s)} s a step (from {figure(min(times_s))} to "
+        f"{figure(max(times_s))}), against {figure(predicted_s)} s predicted."
+        if result.step_time_s and times_s
+        else f"{title} had no step left to run."
+    )
+    yield Text(f"\n{title}", style="bold")
     facts = {
         "Loss": f"{result.losses[0]:.4f} at step 1, {result.losses[-1]:.4f} at step {len(result.losses):,}"
     }
@@ -34,6 +42,21 @@ def run_report(result: Run) -> Iterator[RenderableType]:
             (name, figure(measured), figure(predicted), f"{predicted / measured - 1:+.0%}")
             for name, (measured, predicted) in pairs.items()
         )
-        yield ""
+        yield parts.GAP
         yield parts.table(("", "measured", "predicted", "miss"), rows)
+    yield parts.charts(lambda: _charts(result))
     yield from parts.notes(result.notes)
+
+
+def _charts(result: Run) -> Iterator[parts.Chart]:
+    numbers, losses = zip(*plots.thinned(list(enumerate(result.losses, 1))), strict=True)
+    loss = plots.series("loss", numbers, losses, "lines+markers", marker={"size": 4})
+    yield parts.Chart("Loss", [loss], plots.layout(plots.axis("step"), plots.axis("loss")))
+    if steps := plots.thinned(result.steps):
+        times = plots.series(
+            "measured", (each.step for each in steps), (each.time_s for each in steps), "markers"
+        )
+        predicted = plots.mark("y", result.predicted_step_time_s, "predicted")
+        yield parts.Chart(
+            "Time of each step", [times], plots.layout(plots.axis("step"), plots.from_zero("s"), predicted)
+        )

@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import astuple
 
-from rich.console import RenderableType
-from rich.text import Text
-
 from shardwise.report import parts
-from shardwise.report.parts import count, figure
+from shardwise.report.parts import Answer, Block, OnPage, Text, count, figure, ranged
+from shardwise.report.serving_charts import curves_report
 from shardwise.serving.simulate import PoolUse, Simulation
 
 
-def simulation_report(result: Simulation) -> Iterator[RenderableType]:
+def simulation_report(result: Simulation) -> Iterator[Block]:
     devices = " and ".join(
         f"{pool.devices:,} x {pool.device}" + f" for {pool.role}" * (pool.role != "both")
         for pool in result.pools
     )
+    yield Answer(f"{result.model} on {devices} {_outcome(result)}.")
     yield Text(f"{result.model} on {devices}", style="bold")
     yield Text(f"{result.engine}, {result.weight_dtype} weights, {result.kv_dtype} KV cache\n")
     if result.overloaded:
-        yield Text(f"{result.overload_warning}\n", style="bold red")
+        yield Text(f"{result.overload_warning}\n", style="alarm")
     yield parts.facts(dict(_facts(result)))
     if result.completed:
         times = {
@@ -28,7 +27,7 @@ def simulation_report(result: Simulation) -> Iterator[RenderableType]:
             "End to end": result.e2e_ms,
             "Queueing": result.queue_ms,
         }
-        yield ""
+        yield parts.GAP
         yield parts.table(
             ("ms", "mean", "median", "p90", "p99", "max"),
             ((name, *map(_ms, astuple(each))) for name, each in times.items()),
@@ -36,12 +35,29 @@ def simulation_report(result: Simulation) -> Iterator[RenderableType]:
         yield Text(
             f"Mean TPOT has an 80% range of {figure(result.tpot_low_ms)} to {figure(result.tpot_high_ms)} ms."
         )
-    yield ""
+    yield parts.GAP
     yield parts.table(
         ("replicas", "weights\nGiB", "KV\nGiB", "KV tokens\nan engine", "KV use\nmean", "\npeak", "busy"),
         (_pool(pool, len({each.device for each in result.pools}) > 1) for pool in result.pools),
     )
+    yield OnPage(lambda: curves_report(result._curves))
     yield from parts.notes(result.notes)
+
+
+def mean_tpot(result: Simulation) -> str:
+    return ranged(result.tpot_ms.mean, result.tpot_low_ms, result.tpot_high_ms, "ms")
+
+
+def latencies(result: Simulation) -> str:
+    further = f", and each further token {mean_tpot(result)} on average" * bool(result.tpot_ms.mean)
+    return f"the median first token takes {figure(result.ttft_ms.median)} ms{further}"
+
+
+def _outcome(result: Simulation) -> str:
+    if not result.completed:
+        return f"serves none of the {result.requests:,} requests"
+    verb = "is overloaded, and serves only" if result.overloaded else "serves"
+    return f"{verb} {figure(result.requests_per_s)} requests/s: {latencies(result)}"
 
 
 def _ms(time_ms: float) -> str:

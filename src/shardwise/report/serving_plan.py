@@ -3,28 +3,34 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import RenderableType
-from rich.text import Text
-
 from shardwise.errors import flag
 from shardwise.report import parts
-from shardwise.report.parts import figure, heading
+from shardwise.report.parts import Answer, Block, Heading, OnPage, Text, figure
+from shardwise.report.serving import latencies, mean_tpot
+from shardwise.report.serving_charts import curves_report, front_chart
 from shardwise.serving.planning.result import Plan, Planned
 
 _SIZES = {"tp": "tp", "pp": "pp", "ep": "ep", "attention_dp": "dp"}
 
 
-def serving_plan_report(plan: Plan) -> Iterator[RenderableType]:
+def serving_plan_report(plan: Plan) -> Iterator[Block]:
     if not plan.plans:
-        yield Text("No deployment meets the targets.", style="bold red")
+        yield Answer(f"No deployment meets the targets. {plan.reason or ''}")
+        yield Text("No deployment meets the targets.", style="alarm")
         yield Text(plan.reason or "")
         if plan.closest:
-            yield heading("The closest")
+            yield Heading("The closest")
             yield _ranking(plan, plan.closest)
         return
     best = plan.plans[0]
     result = best.simulation
     if plan.question == "pareto_front":
+        last = plan.plans[-1]
+        yield Answer(
+            f"{result.model} gives from {figure(best.tokens_per_s_per_device)} tokens/s a device, at "
+            f"{mean_tpot(result)} a token, to {figure(last.tokens_per_s_per_device)} at "
+            f"{mean_tpot(last.simulation)}."
+        )
         yield Text(f"{result.model}: speed for a user against throughput for a device", style="bold")
         yield Text("Each is simulated under a closed loop. Give --ttft-ms or --tpot-ms to choose one.\n")
         yield _front(plan.plans)
@@ -34,6 +40,7 @@ def serving_plan_report(plan: Plan) -> Iterator[RenderableType]:
         needed = f"{plan.needed_request_rate:g} requests/s are needed. " if plan.needed_request_rate else ""
         rate = "up to " * bool(needed) + figure(best.request_rate)
         holds = f"Targets hold at p{plan.percentile:g}. " * (result.goodput_share is not None)
+        yield Answer(f"{result.model} serves {rate} requests/s on {devices}{cost}: {latencies(result)}.")
         yield Text(
             f"{result.model}: {rate} requests/s on {devices}{cost}",
             style="bold",
@@ -42,17 +49,24 @@ def serving_plan_report(plan: Plan) -> Iterator[RenderableType]:
         yield _ranking(plan, plan.plans)
     if plan.disaggregation:
         yield Text(f"\n{plan.disaggregation}")
-    yield heading("The first")
+    yield parts.charts(lambda: _front_charts(plan))
+    yield Heading("The first")
     yield parts.facts(
         {
             "Throughput": f"{figure(result.output_tokens_per_s)} output tokens/s, "
             f"{figure(best.tokens_per_s_per_device)} a device",
-            "Mean TPOT": f"{figure(result.tpot_ms.mean)} ms "
-            f"(80% range {figure(result.tpot_low_ms)} to {figure(result.tpot_high_ms)})",
-            "Deployment": " ".join(_options(best.deployment)),
+            "Mean TPOT": mean_tpot(result),
+            "Deployment": Text(" ".join(_options(best.deployment)), "code"),
         }
     )
+    yield OnPage(lambda: curves_report(plan._curves))
     yield from parts.notes(plan.notes)
+
+
+def _front_charts(plan: Plan) -> Iterator[parts.Chart]:
+    front, best = (plan.plans, None) if plan.question == "pareto_front" else (plan._front, plan.plans[0])
+    if front:
+        yield front_chart(front, [_layout(each, front).replace("\n", ", ") for each in front], best)
 
 
 def _options(settings: Mapping[str, Any]) -> Iterator[str]:
@@ -93,7 +107,7 @@ def _layout(planned: Planned, plans: Sequence[Planned]) -> str:
     return "\n".join([*lines, *[" ".join(extras)] * bool(extras)])
 
 
-def _ranking(plan: Plan, plans: Sequence[Planned]) -> RenderableType:
+def _ranking(plan: Plan, plans: Sequence[Planned]) -> Block:
     stat = {50: "median", 99: "p99"}.get(round(plan.percentile), "p90")
     priced = plans[0].cost_per_hour is not None
     rows = (
@@ -119,7 +133,7 @@ def _ranking(plan: Plan, plans: Sequence[Planned]) -> RenderableType:
     return parts.table(header, rows, words=(0, 5))
 
 
-def _front(plans: Sequence[Planned]) -> RenderableType:
+def _front(plans: Sequence[Planned]) -> Block:
     rows = (
         (
             *(_layout(each, plans), each.concurrency, figure(each.tokens_per_s_per_user or 0)),

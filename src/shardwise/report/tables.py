@@ -2,21 +2,30 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
+from statistics import fmean, median, quantiles
 from typing import Any
 
-from rich.console import RenderableType
-from rich.text import Text
-
+from shardwise.calibration.pairs import Pair
 from shardwise.calibration.results import Calibrated
 from shardwise.calibration.rows import Cell, Comparison
 from shardwise.calibration.serving_runs import ServingErrors
 from shardwise.calibration.training_runs import TrainingErrors
 from shardwise.report import parts
+from shardwise.report.accuracy_charts import errors_chart, pair_charts
+from shardwise.report.parts import Answer, Block, Heading, OnPage, Text
 
 _ROWS_SHOWN = 20
+_HEADLINES = {
+    "step_time_s": "a step's time",
+    "tpot_ms": "TPOT",
+    "output_tokens_per_s": "throughput",
+    "e2e_ms": "the time from end to end",
+    "ttft_ms": "TTFT",
+    "peak_memory_gib": "peak memory",
+}
 
 
-def training_comparison_report(result: Comparison[TrainingErrors]) -> Iterator[RenderableType]:
+def training_comparison_report(result: Comparison[TrainingErrors]) -> Iterator[Block]:
     shown = {
         "step_time_s": "measured s",
         "predicted_step_time_s": "predicted s",
@@ -26,7 +35,7 @@ def training_comparison_report(result: Comparison[TrainingErrors]) -> Iterator[R
     return _comparison(result, shown, ("time error", "bias", "in range", "memory error", "fit right"))
 
 
-def serving_comparison_report(result: Comparison[ServingErrors]) -> Iterator[RenderableType]:
+def serving_comparison_report(result: Comparison[ServingErrors]) -> Iterator[Block]:
     shown = {
         "ttft_ms": "TTFT ms\nmeasured",
         "predicted_ttft_ms": "\nours",
@@ -39,22 +48,23 @@ def serving_comparison_report(result: Comparison[ServingErrors]) -> Iterator[Ren
     )
 
 
-def _comparison(
-    result: Comparison[Any], shown: Mapping[str, str], figures: Sequence[str]
-) -> Iterator[RenderableType]:
+def _comparison(result: Comparison[Any], shown: Mapping[str, str], figures: Sequence[str]) -> Iterator[Block]:
     """Each run, if they are few; each source's errors; and the rows that have no answer."""
     rows = [(row.get("id") or number, row) for number, row in enumerate(result.rows, 1)]
-    yield Text(f"Predicted {len(rows) - result.unanswered:,} of {len(rows):,} runs", style="bold")
+    title = f"Predicted {len(rows) - result.unanswered:,} of {len(rows):,} runs"
+    yield OnPage(lambda: [Answer(f"{title}{_typical_miss(result._pairs)}.")])
+    yield Text(title, style="bold")
+    yield parts.charts(lambda: pair_charts(result._pairs))
     answered = [
         (name, row["model"], *(_cell(row.get(key)) for key in shown))
         for name, row in rows
         if not row["error"]
     ]
     if 0 < len(answered) <= _ROWS_SHOWN:
-        yield ""
+        yield parts.GAP
         yield parts.table(("run", "model", *shown.values()), answered, words=(0, 1))
     if result.errors:
-        yield parts.heading("Against the measurements")
+        yield Heading("Against the measurements")
         sources = (
             (source or "all", runs, *map(_share, shares))
             for source, runs, *shares in map(astuple, result.errors)
@@ -63,6 +73,18 @@ def _comparison(
     faults = [f"Run {name}: {row['error']}" for name, row in rows if row["error"]]
     more = [f"{len(faults) - _ROWS_SHOWN:,} more runs could not be priced."] * (len(faults) > _ROWS_SHOWN)
     yield from parts.notes([*faults[:_ROWS_SHOWN], *more])
+
+
+def _typical_miss(pairs: Sequence[Pair]) -> str:
+    """Of the first of the headline figures that was measured."""
+    for kind, name in _HEADLINES.items():
+        if misses := [each.predicted / each.measured - 1 for each in pairs if each.kind == kind]:
+            text = f": the median miss of {name} is {median(map(abs, misses)):.1%}"
+            if len(misses) == 1:
+                return text
+            low, *_, high = quantiles(misses, n=10, method="inclusive")
+            return f"{text} (80% range {low:+.1%} to {high:+.1%})"
+    return ", with no measurements to hold them against"
 
 
 def _cell(value: Cell) -> str | None:
@@ -75,7 +97,14 @@ def _share(value: float | None) -> str:
     return "" if value is None else f"{value:.1%}"
 
 
-def calibration_report(result: Calibrated) -> Iterator[RenderableType]:
+def calibration_report(result: Calibrated) -> Iterator[Block]:
+    counts, unseen = [each.rows for each in result.figures], [each.error_held_out for each in result.figures]
+    before = fmean([each.error_before for each in result.figures], counts)
+    spread = f" (from {min(unseen):.1%} to {max(unseen):.1%} by kind and source)" * (len(unseen) > 1)
+    yield Answer(
+        f"The error over {sum(counts):,} measurements was {before:.1%}, and is now "
+        f"{fmean(unseen, counts):.1%}{spread} for those that the fit did not see."
+    )
     yield Text("Error against the measurements", style="bold")
     rows = (
         (name, source, f"{count:,}", *map(_share, errors))
@@ -83,13 +112,16 @@ def calibration_report(result: Calibrated) -> Iterator[RenderableType]:
     )
     yield parts.table(("measured", "source", "rows", "before", "fitted", "left out"), rows, words=(0, 1))
     yield Text("Left out is the one to trust: each row predicted by a fit that did not see it.")
+    yield parts.charts(
+        lambda: [*pair_charts(result.pairs, "predicted, left out"), errors_chart(result.figures)]
+    )
     if result.unpinned:
-        yield parts.heading("Not pinned down by these measurements")
+        yield Heading("Not pinned down by these measurements")
         yield Text(", ".join(result.unpinned))
     yield from parts.notes(result.notes)
 
 
-def devices_report(devices: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:
+def devices_report(devices: Sequence[Mapping[str, Any]]) -> Iterator[Block]:
     figures = (
         "bf16_tflops",
         "fp8_tflops",
@@ -104,7 +136,7 @@ def devices_report(devices: Sequence[Mapping[str, Any]]) -> Iterator[RenderableT
     )
 
 
-def models_report(models: Sequence[Mapping[str, Any]]) -> Iterator[RenderableType]:
+def models_report(models: Sequence[Mapping[str, Any]]) -> Iterator[Block]:
     yield parts.table(
         ("model", "size", "active", "Hugging Face id"),
         (

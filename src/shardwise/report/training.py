@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from rich.console import RenderableType
-from rich.text import Text
-
 from shardwise.report import parts
-from shardwise.report.parts import count, figure, heading
-from shardwise.report.vision import images_line, parts_report, place, vision_options
+from shardwise.report.layout_options import layout_options
+from shardwise.report.parts import Answer, Block, Heading, OnPage, Text, count, figure, ranged
+from shardwise.report.pipeline_chart import pipeline_chart
+from shardwise.report.training_charts import candidates_chart, memory_chart
+from shardwise.report.vision import images_line, parts_report, place
 from shardwise.training.estimate import Estimate, Padding
 from shardwise.training.explain import TIME_PARTS, remedy
 from shardwise.training.layout import Layout
@@ -17,36 +17,73 @@ from shardwise.training.plan import ClusterPlan, Plan
 _PEAKS = {"loss": "in the loss", "backward": "as backward starts", "optimizer": "as backward ends"}
 
 
-def estimate_report(result: Estimate) -> Iterator[RenderableType]:
+def estimate_report(result: Estimate) -> Iterator[Block]:
+    verdict = "fits" if result.fits else "does not fit"
+    yield Answer(
+        f"{result.model.name} on {result.devices:,} x {result.device} takes {_step(result)} a step, "
+        f"and {verdict}: it {_memory(result)}."
+    )
     yield from _title(result)
-    yield ""
-    yield from _details(result)
+    yield parts.GAP
+    yield from _details(result, parts.charts(lambda: [memory_chart(result), *_pipeline(result)]))
     yield from parts.notes(result.notes)
 
 
-def plan_report(plan: Plan) -> Iterator[RenderableType]:
+def plan_report(plan: Plan) -> Iterator[Block]:
     if not plan.plans:
         yield from _nothing_fits(plan)
         return
     best = plan.plans[0]
+    yield Answer(
+        f"The fastest layout for {best.model.name} on {best.devices:,} x {best.device} is "
+        f"{_sizes(best.layout)}: a step takes {_step(best)}, and it {_memory(best)}."
+    )
     yield from _title(best)
     if len(plan.clusters) > 1:
-        yield heading("Each cluster's best")
+        yield Heading("Each cluster's best")
         yield _clusters(plan.clusters)
         yield from (Text(f"{_name(each)}: {_shortfall(each)}") for each in plan.clusters if not each.plans)
     own = next(cluster.plans for cluster in plan.clusters if best in cluster.plans)
-    yield heading(f"Fastest of {plan.layouts_considered:,} layouts considered")
+    yield Heading(f"Fastest of {plan.layouts_considered:,} layouts considered")
     yield _ranking(own, plan.baseline)
     if plan.why:
         yield Text(f"\n{plan.why}")
     if plan.baseline and plan.speedup:
         yield Text(f"\n{_gain(plan.baseline, plan.speedup)}", style="bold")
-    yield heading("The winner")
+    yield parts.charts(lambda: [candidates_chart(plan), memory_chart(best), *_pipeline(best)])
+    yield Heading("The winner")
     yield from _details(best)
     yield from parts.notes(tuple(dict.fromkeys((*best.notes, *plan.notes))))
 
 
-def _title(result: Estimate) -> Iterator[RenderableType]:
+def _step(result: Estimate) -> str:
+    return ranged(result.step_time_s, result.step_time_low_s, result.step_time_high_s, "s")
+
+
+def _memory(result: Estimate) -> str:
+    return f"needs {result.needed_gib:.1f} of {result.capacity_gib:g} GiB"
+
+
+def _sizes(layout: Layout) -> str:
+    sizes = {name: getattr(layout, name) for name in ("tp", "pp", "vpp", "cp", "ep", "dp")}
+    return ", ".join(
+        f"{name}\N{NO-BREAK SPACE}{size}" for name, size in sizes.items() if size > 1 or name == "dp"
+    )
+
+
+def _pipeline(result: Estimate) -> list[parts.Chart]:
+    return [pipeline_chart(result)] if result.layout.pp > 1 else []
+
+
+def _flags(result: Estimate) -> Iterator[Block]:
+    if flags := result._flags and result._flags():
+        yield Heading(
+            f"The flags for {result.framework}" + ", of the language model alone" * bool(result.vision)
+        )
+        yield Text(" ".join(flags.splitlines()), "code")
+
+
+def _title(result: Estimate) -> Iterator[Block]:
     model = result.model
     active = f", {count(model.active_parameters)} active" * (model.active_parameters != model.parameters)
     yield Text(
@@ -63,18 +100,17 @@ def _title(result: Estimate) -> Iterator[RenderableType]:
         yield images_line(result.vision)
 
 
-def _details(result: Estimate) -> Iterator[RenderableType]:
+def _details(result: Estimate, *charts: Block) -> Iterator[Block]:
     name, mend = (
         TIME_PARTS[result.bottleneck],
         remedy(result.bottleneck, result.layout, result.devices_per_node),
     )
     share = result.time_breakdown_s[result.bottleneck] / result.step_time_s
-    memory = f"needs {result.needed_gib:.1f} of {result.capacity_gib:g} GiB"
+    memory = _memory(result)
     rows: dict[str, str | Text] = {
-        "Step": f"{figure(result.step_time_s)} s "
-        f"(80% range {figure(result.step_time_low_s)} to {figure(result.step_time_high_s)})",
+        "Step": _step(result),
         "Speed": f"{figure(result.tokens_per_s_per_device)} tokens/s a device, {result.mfu:.1%} MFU",
-        "Memory": f"{memory}: fits" if result.fits else Text(f"{memory}: does not fit", style="bold red"),
+        "Memory": f"{memory}: fits" if result.fits else Text(f"{memory}: does not fit", style="alarm"),
         "Bottleneck": f"{name}, {share:.0%} of the step: {mend}",
     }
     if result.host_gib:
@@ -83,14 +119,15 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
         rows["Whole run"] = f"{figure(result.days)} days" + (
             f", costing {figure(result.cost)}" if result.cost else ""
         )
-    rows["Layout"] = " ".join(_options(result))
+    rows["Layout"] = Text(" ".join(layout_options(result)), "code")
     yield parts.facts(rows)
+    yield from charts
     if result.padding:
         yield from _padding(result.padding, result.variable_seq_lengths)
     if result.vision:
         yield from parts_report(result.vision)
     piped = len(result.stages) > 1
-    yield heading("Time" + ", on the busiest stage" * piped)
+    yield Heading("Time" + ", on the busiest stage" * piped)
     yield parts.shares({TIME_PARTS[part]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
     breakdowns = [stage.memory_breakdown_gib for stage in result.stages]
     if result.vision and result.memory_breakdown_gib not in breakdowns:
@@ -99,7 +136,7 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
         index = breakdowns.index(result.memory_breakdown_gib)
         title = f"Memory{f' of stage {index}' * piped}, at its peak {_PEAKS[result.stages[index].peak_at]}"
         needed_gib = result.stages[index].needed_gib
-    yield heading(title)
+    yield Heading(title)
     spare_gib = result.device_gib - needed_gib
     allocator = {
         "allocator": result.memory_breakdown_gib["allocator"] - spare_gib,
@@ -107,11 +144,12 @@ def _details(result: Estimate) -> Iterator[RenderableType]:
     }
     yield parts.shares(result.memory_breakdown_gib | allocator, "GiB")
     if piped:
-        yield ""
+        yield parts.GAP
         yield _stages(result)
+    yield OnPage(lambda: _flags(result))
 
 
-def _padding(padding: Padding, variable: bool) -> Iterator[RenderableType]:
+def _padding(padding: Padding, variable: bool) -> Iterator[Block]:
     modes = (
         ("padded" + " (as set)" * (not variable), padding.padded_step_time_s, padding.padded_share),
         ("variable" + " (as set)" * variable, padding.variable_step_time_s, padding.variable_share),
@@ -120,59 +158,11 @@ def _padding(padding: Padding, variable: bool) -> Iterator[RenderableType]:
         (name, figure(time_s), f"{share:.0%}", f"{padding.padded_step_time_s / time_s:.2f}x")
         for name, time_s, share in modes
     )
-    yield heading("Padded against --variable-seq-lengths, on this layout")
+    yield Heading("Padded against --variable-seq-lengths, on this layout")
     yield parts.table(("lengths", "step s", "padding", "speed"), rows, words=(0,))
 
 
-def _options(result: Estimate) -> Iterator[str]:
-    """The options that make `estimate` price this layout."""
-    layout, sparse = result.layout, result.model.active_parameters != result.model.parameters
-    shown = {
-        "tp": True,
-        "pp": True,
-        "vpp": layout.vpp > 1,
-        "cp": layout.cp > 1,
-        "cp_mode": layout.cp > 1,
-        "ep": sparse,
-        "etp": sparse,
-        "dispatcher": layout.ep > 1,
-        "dp": True,
-        "micro_batch": True,
-        "zero": True,
-        "shard_size": layout.hybrid,
-        "sequence_parallel": layout.tp > 1,
-        "tp_overlap": layout.tp_overlap,
-        "dp_overlap": layout.dp * layout.cp > 1,
-        "recompute": layout.recompute != "none",
-        "recompute_layers": layout.recompute_layers is not None,
-        "chunk_loss": layout.chunk_loss,
-        "chunk_size": layout.chunk_loss,
-        "activation_offload": layout.activation_offload,
-        "chunk_mbs": layout.chunk_mbs is not None,
-        "router_aux_loss_coef": layout.router_aux_loss_coef > 0,
-        "router_aux_loss_offload": layout.router_aux_loss_offload,
-        "schedule": layout.pp > 1,
-        "stage_layers": layout.pp > 1,
-    }
-    for name in (name for name, show in shown.items() if show):
-        value, spelt = getattr(layout, name), name.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{spelt}" if value else f"--no-{spelt}"
-        else:
-            yield f"--{spelt}={_runs(value) if isinstance(value, tuple) else value}"
-    if result.vision:
-        yield from vision_options(result.vision)
-
-
-def _runs(numbers: Sequence[int]) -> str:
-    """1,2,2,2,1 as 1,2x3,1."""
-    runs = ((number, len(list(same))) for number, same in groupby(numbers))
-    return ",".join(
-        f"{number}x{times}" if times > 2 else ",".join([str(number)] * times) for number, times in runs
-    )
-
-
-def _stages(result: Estimate) -> RenderableType:
+def _stages(result: Estimate) -> Block:
     """Neighbouring stages that hold the same share a row."""
     rows = []
     for _, same in groupby(enumerate(result.stages), key=lambda each: (each[1].layers, each[1].parameters)):
@@ -205,7 +195,7 @@ def _features(layout: Layout) -> str:
     return "".join(f" +{name}" for name, on in names.items() if on)
 
 
-def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> RenderableType:
+def _ranking(plans: Sequence[Estimate], baseline: Estimate | None) -> Block:
     named = [*enumerate(plans, 1), *([("yours", baseline)] if baseline else [])]
     optional = [
         name for name in ("vpp", "cp", "ep") if any(getattr(each.layout, name) > 1 for _, each in named)
@@ -238,7 +228,7 @@ def _gain(baseline: Estimate, speedup: float) -> str:
     return f"The best plan is {speedup:.2f} times as fast as your own layout."
 
 
-def _clusters(clusters: Sequence[ClusterPlan]) -> RenderableType:
+def _clusters(clusters: Sequence[ClusterPlan]) -> Block:
     bests = [cluster.plans[0] for cluster in clusters if cluster.plans]
     extras = [name for name in ("days", "cost") if getattr(bests[0], name) is not None]
     rows = (
@@ -275,14 +265,15 @@ def _shortfall(cluster: ClusterPlan) -> str:
     return f"{cluster.reason} {advice}"
 
 
-def _nothing_fits(plan: Plan) -> Iterator[RenderableType]:
+def _nothing_fits(plan: Plan) -> Iterator[Block]:
     for cluster in plan.clusters:
-        yield Text(
-            f"Nothing {'fits' if cluster.nearest_miss else 'runs'} on {_name(cluster)}.", style="bold red"
-        )
+        verdict = f"Nothing {'fits' if cluster.nearest_miss else 'runs'} on {_name(cluster)}."
+        yield Answer(f"{verdict} {_shortfall(cluster)}")
+        yield Text(verdict, style="alarm")
         yield Text(_shortfall(cluster))
         if miss := cluster.nearest_miss:
-            yield heading("The nearest miss")
-            yield Text(" ".join(_options(miss)))
+            yield Heading("The nearest miss")
+            yield Text(" ".join(layout_options(miss)), "code")
             yield parts.shares(miss.memory_breakdown_gib, "GiB")
+    yield parts.charts(lambda: [memory_chart(miss) for each in plan.clusters if (miss := each.nearest_miss)])
     yield from parts.notes(plan.notes)

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator
 
-from rich.console import RenderableType
-from rich.text import Text
-
 from shardwise.report import parts
-from shardwise.report.parts import count, figure, heading
+from shardwise.report.parts import Block, Heading, Text, count, figure
 from shardwise.training.vision.parts import VisionEstimate
 
 
@@ -29,7 +26,7 @@ def place(vision: VisionEstimate) -> str:
     return where + ", full" * (vision.vision_recompute == "full")
 
 
-def parts_report(vision: VisionEstimate) -> Iterator[RenderableType]:
+def parts_report(vision: VisionEstimate) -> Iterator[Block]:
     rows = (
         (
             name,
@@ -43,7 +40,7 @@ def parts_report(vision: VisionEstimate) -> Iterator[RenderableType]:
     )
     where = "on devices of its own" if vision.vision_devices else "on the first stage's devices"
     header = ("part", "size", "devices", "tp", "pp", "dp", "mb", "recompute", "busy s", "GiB held")
-    yield heading(f"The parts, with the vision tower {where}")
+    yield Heading(f"The parts, with the vision tower {where}")
     yield parts.table(header, rows, words=(0, 7))
     if vision.transfer_s:
         yield Text(f"Features and their gradients take {figure(vision.transfer_s)} s of the tower's time.")

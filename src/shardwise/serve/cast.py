@@ -13,6 +13,7 @@ from shardwise.formats import serving_cast
 from shardwise.formats.calibration import load_calibration
 from shardwise.formats.timeline import Timeline
 from shardwise.serve.inputs import prepare
+from shardwise.serving.curves import simulate_with_curves
 from shardwise.serving.simulate import Simulation, simulate
 
 
@@ -32,6 +33,7 @@ def simulate_cast(
     enable_profiling: bool = False,
     profiling_output_path: str | Path = "./profiling_results",
     calibration: str | Path | None = None,
+    curves: bool = False,
 ) -> CastResult:
     """Simulate the cluster and load that serving_cast's files describe, and write what they ask for."""
     setup = serving_cast.read_setup(Path(instance_config_path), Path(common_config_path))
@@ -44,7 +46,8 @@ def simulate_cast(
     deployment, replicas = prepared.deployment, prepared.replicas
     roles = [pool.role for pool in deployment.pools for _ in range(pool.replicas)]
     timeline = Timeline(roles) if enable_profiling else None
-    simulation = simulate(deployment, replicas, prepared.workload, {}, timeline.watch if timeline else None)
+    run = simulate_with_curves if curves else simulate
+    simulation = run(deployment, replicas, prepared.workload, {}, timeline.watch if timeline else None)
 
     summary = serving_cast.summary_of(simulation)
     text, notes = serving_cast.summary_text(summary), [*setup.notes, *_warnings(simulation)]

@@ -15,6 +15,7 @@ from shardwise.formats.table import write_table
 from shardwise.formats.timeline import Timeline
 from shardwise.serve.inputs import model_of, origin_of, prepare
 from shardwise.serving.cluster import Progress
+from shardwise.serving.curves import simulate_with_curves
 from shardwise.serving.deployment import Deployment
 from shardwise.serving.settings import LoadSettings, PoolSettings, ServeSettings
 from shardwise.serving.simulate import Simulation
@@ -43,10 +44,14 @@ def simulate(
     save: str | Path | None = None,
     requests_csv: str | Path | None = None,
     timeline: str | Path | None = None,
+    curves: bool = False,
     progress: Progress | None = None,
     **settings: Unpack[ServeSettings],
 ) -> Simulation:
-    """Latency and throughput of one deployment. `progress` hears how many requests have ended."""
+    """Latency and throughput of one deployment. `progress` hears how many requests have ended.
+
+    `curves` adds what a page draws, which takes further simulations.
+    """
     given = validate(ServeSettings, settings, flag)
     stored = read_deployment(Path(from_file)) if from_file is not None else None
     origin = origin_of(model) if model is not None else stored.model if stored else None
@@ -67,7 +72,7 @@ def simulate(
     recorder = (
         Timeline([pool.role for pool in deployment.pools for _ in range(pool.replicas)]) if timeline else None
     )
-    result = simulate_load(
+    result = (simulate_with_curves if curves else simulate_load)(
         deployment, ready.replicas, ready.workload, merged, recorder.watch if recorder else None, progress
     )
     notes = list(result.notes)

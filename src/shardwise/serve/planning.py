@@ -1,6 +1,7 @@
 """Planning a deployment, from users' options to a result and saved files."""
 
 import math
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ from shardwise.formats.traffic import closed_loop, is_paced, traffic_from
 from shardwise.hardware.catalogue import load_device
 from shardwise.models.catalogue import hub_id
 from shardwise.serve.inputs import model_of, origin_of
+from shardwise.serving.curves import simulate_with_curves
 from shardwise.serving.planning.goal import PINS, PlanSettings, Targets
 from shardwise.serving.planning.result import Plan, Planned, Question
 from shardwise.serving.planning.search import Answer, Search
@@ -28,6 +30,7 @@ from shardwise.serving.planning.space import Candidate, Space
 from shardwise.serving.planning.trials import MOST_AT_ONCE
 from shardwise.serving.resolve import resolve_deployment
 from shardwise.serving.settings import MAX_ENGINES, DeploymentSettings, LoadSettings
+from shardwise.serving.simulate import replicas_of
 from shardwise.validation import validate
 
 _LIMITS = ("max_batch_tokens", "max_seqs")
@@ -39,11 +42,12 @@ def plan(
     calibration: str | Path | None = None,
     save: str | Path | None = None,
     workers: int = 1,
+    curves: bool = False,
     **settings: Any,
 ) -> Plan:
     """The best deployments. `settings` are `simulate`'s, which are then pinned, and those of `Choices`.
 
-    With `workers` above 1, trials run in so many processes.
+    With `workers` above 1, trials run in so many processes. `curves` adds what a page draws.
     """
     given = cast(dict[str, Any], validate(PlanSettings, settings, flag))
     origin, draft = origin_of(model), origin_of(given["draft_model"]) if "draft_model" in given else None
@@ -55,7 +59,10 @@ def plan(
     )
     space = _space(origin, draft, given, load, targets, calibration)
     with ExitStack() as stack:
-        pool = stack.enter_context(ProcessPoolExecutor(workers)) if workers > 1 else None
+        pool = None
+        if workers > 1:  # Ctrl-C reaches the workers too, but it is for this process to end them
+            pool = ProcessPoolExecutor(workers, None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+            stack.callback(pool.shutdown, cancel_futures=True)
         search = Search(
             space=space,
             targets=targets,
@@ -64,6 +71,10 @@ def plan(
             map=pool.map if pool else map,
         )
         result = _answer(search, given, load)
+        if curves and result.plans:
+            sized = {"devices": result.plans[0].simulation.devices} | given
+            search = replace(search, space=_space(origin, draft, sized, load, targets, calibration))
+            result = _with_curves(search, result, load)
     if result.plans and save is not None:
         names = [
             _served_name(spec, each)
@@ -163,6 +174,26 @@ def _answer(search: Search, given: Mapping[str, Any], load: LoadSettings) -> Pla
         notes=answers[0].simulation.notes if answers else (),
     )
     return result if answers else _explained(search, result, rate)
+
+
+def _with_curves(search: Search, result: Plan, load: LoadSettings) -> Plan:
+    """The first plan is simulated again, since a search keeps no requests."""
+    best, space = result.plans[0], search.space
+    if result.question == "pareto_front":
+        workload = closed_loop(load, best.concurrency or 1)
+    else:
+        result = replace(
+            result, _front=tuple(_planned(search, each) for each in search.front(partial(closed_loop, load)))
+        )
+        paced = result.question != "given_load"
+        workload = (
+            space.traffic.at(best.request_rate, best.simulation.requests) if paced else workload_from(load)
+        )
+    limits_s = {"ttft_ms": search.targets.ttft_s, "tpot_ms": search.targets.tpot_s}
+    targets: Any = {name: 1e3 * limit_s for name, limit_s in limits_s.items() if limit_s < math.inf}
+    deployment = space.deployment(best.deployment)
+    again = simulate_with_curves(deployment, replicas_of(deployment, space.calibration), workload, targets)
+    return replace(result, _curves=again._curves)
 
 
 def _check_size(best: Candidate, rate: float | None) -> None:

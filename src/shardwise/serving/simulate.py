@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.costs.constants import Calibration
 from shardwise.costs.evidence import Extent
@@ -16,6 +16,9 @@ from shardwise.serving.request import Request
 from shardwise.serving.settings import MAX_PREFILL_STEPS, TargetSettings
 from shardwise.serving.step_cost import StepCost
 from shardwise.serving.workload import Workload
+
+if TYPE_CHECKING:
+    from shardwise.serving.curves import Curves
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -74,6 +77,7 @@ class Simulation:
     cost_per_million_tokens: float | None
     notes: tuple[str, ...]
     _requests: Sequence[Request] = field(repr=False, compare=False)
+    _curves: "Curves | None" = field(default=None, repr=False, compare=False)
 
     @property
     def overload_warning(self) -> str:
@@ -85,7 +89,7 @@ class Simulation:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        values = asdict(replace(self, _requests=()))
+        values = asdict(replace(self, _requests=(), _curves=None))
         return {each.name: values[each.name] for each in fields(self) if each.repr}
 
     def request_rows(self) -> Iterator[dict[str, int | float | bool | None]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Unpack, cast
@@ -12,8 +13,9 @@ from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError, flag
 from shardwise.files import write_text
 from shardwise.formats.calibration import load_calibration
-from shardwise.formats.megatron import megatron_args
+from shardwise.formats.megatron import Script, megatron_args
 from shardwise.formats.plan_file import plan_text
+from shardwise.formats.schedule_timeline import save_schedule
 from shardwise.formats.table import write_table
 from shardwise.train.inputs import FeatureSource, Inputs, gather, with_features_file
 from shardwise.training import rules
@@ -29,6 +31,7 @@ from shardwise.training.vision.placement import placed
 from shardwise.validation import validate
 
 MAX_CLUSTERS = 64  # device types * cluster sizes * precisions in one plan
+_TAKE_FLAGS = ("megatron", "mindspeed")
 _SECONDS_A_DAY = 86_400
 
 
@@ -39,6 +42,7 @@ def estimate(
     features: FeatureSource | None = None,
     calibration: str | Path | None = None,
     save: str | Path | None = None,
+    timeline: str | Path | None = None,
     **settings: Unpack[Settings],
 ) -> Estimate:
     """Time and memory of one layout. Raises `InputError` if the layout cannot be built."""
@@ -48,6 +52,8 @@ def estimate(
     job = resolve_job(inputs.model, inputs.device(given.get("device")), merged)
     result = _with_bill(_estimate(job, merged, load_calibration(calibration)), merged)
     saved = _save(Path(save), job, result, inputs) if save is not None else ()
+    saved += save_schedule(Path(timeline), result) if timeline else ()
+    result = _with_flags(job, result, inputs)
     return replace(result, notes=tuple(dict.fromkeys((*inputs.notes, *result.notes, *saved))))
 
 
@@ -58,6 +64,7 @@ def plan(
     features: FeatureSource | None = None,
     calibration: str | Path | None = None,
     save: str | Path | None = None,
+    timeline: str | Path | None = None,
     **settings: Unpack[PlanSettings],
 ) -> Plan:
     """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
@@ -77,7 +84,9 @@ def plan(
         kept = {name: value for name, value in own.items() if name not in LayoutSettings.__annotations__}
         job = resolve_job(inputs.model, inputs.device(given.get("device")), cast(Settings, kept | pins))
         cluster = plan_cluster(Space(job, cast(Settings, kept | pins)), constants, top, headroom_gib)
-        cluster = replace(cluster, plans=tuple(_with_bill(each, own) for each in cluster.plans))
+        cluster = replace(
+            cluster, plans=tuple(_with_flags(job, _with_bill(each, own), inputs) for each in cluster.plans)
+        )
         jobs |= {id(each): (job, own) for each in cluster.plans}
         clusters.append(cluster)
     # With no legal layout anywhere, the fault lies in the options, unless it is only the cluster's size.
@@ -100,6 +109,8 @@ def plan(
     too_close = sum(each.step_time_s < (1 + constants.train.tie) * plans[0].step_time_s for each in plans[1:])
     if plans and save is not None:
         notes += _save(Path(save), job, plans[0], inputs)
+    if plans and timeline:
+        notes += save_schedule(Path(timeline), plans[0])
     return Plan(
         plans=plans,
         layouts_considered=sum(cluster.layouts_considered for cluster in clusters),
@@ -178,6 +189,27 @@ def _with_bill(result: Estimate, settings: Settings) -> Estimate:
     return replace(result, days=days, cost=days * 24 * result.devices * price if price else None)
 
 
+def _with_flags(job: Job, result: Estimate, inputs: Inputs) -> Estimate:
+    return (
+        replace(result, _flags=partial(_flags, job, result, inputs.script))
+        if job.framework.name in _TAKE_FLAGS
+        else result
+    )
+
+
+def _flags(job: Job, result: Estimate, script: Script | None) -> str:
+    """What `_save` writes as megatron.args; empty where flags cannot express the layout."""
+    job = placed(job, result.vision.settings) if result.vision else job
+    try:
+        return (
+            ""
+            if any(rules.schedule_faults(job, result.layout))
+            else megatron_args(job, result.layout, script).text
+        )
+    except InputError:
+        return ""
+
+
 def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str, ...]:
     """Write the plan, and its flags where the framework takes Megatron's. Returns what to tell the user."""
     job = placed(job, result.vision.settings) if result.vision else job
@@ -186,7 +218,7 @@ def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str
     )
     files = {folder / "plan.yaml": plan_text(job, result, inputs.origin, vocab_size, inputs.loss_type)}
     args_path, notes = folder / "megatron.args", list[str]()
-    if job.framework.name in ("megatron", "mindspeed"):
+    if job.framework.name in _TAKE_FLAGS:
         try:
             if fault := next(rules.schedule_faults(job, result.layout), None):
                 raise InputError(fault)

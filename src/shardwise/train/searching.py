@@ -8,8 +8,9 @@ from typing import Any, Unpack
 
 from shardwise.errors import InputError, flag
 from shardwise.formats.calibration import load_calibration
+from shardwise.formats.schedule_timeline import save_schedule
 from shardwise.train import commands
-from shardwise.train.inputs import FeatureSource, Inputs, gather
+from shardwise.train.inputs import FeatureSource, Inputs, gather, with_features_file
 from shardwise.train.profiling import Progress, counting, split_settings
 from shardwise.training.contrast import contrast
 from shardwise.training.estimate import Estimate
@@ -27,6 +28,7 @@ def plan(
     features: FeatureSource | None = None,
     calibration: str | Path | None = None,
     save: str | Path | None = None,
+    timeline: str | Path | None = None,
     progress: Progress | None = None,
     **settings: Unpack[SearchSettings],
 ) -> Plan:
@@ -40,9 +42,9 @@ def plan(
     asked = inputs.script.auto_settings.get("search") if inputs and inputs.script else None
     search = measuring.get("search", asked or "white")
     if search == "white" or inputs is None:
-        return by_model(save=save, **options)
-    if "search" not in measuring and not measuring.keys() & {"launch", "launch_command"}:
-        white = by_model(save=save, **options)
+        return by_model(save=save, timeline=timeline, **options)
+    if "search" not in measuring and not measuring.get("launch", "launch_command" in measuring):
+        white = by_model(save=save, timeline=timeline, **options)
         note = f"The script asks for a {search} search; add --launch to let that start your command."
         return replace(white, notes=(*white.notes, note))
 
@@ -55,6 +57,7 @@ def plan(
     # A layout is pruned once its whole range lies beyond the winner's.
     rivals = sum(each.step_time_low_s <= white.plans[0].step_time_high_s for each in white.plans)
     count = MIXED_CANDIDATES if search == "mixed" else max(MIXED_CANDIDATES, rivals)
+    inputs, _ = with_features_file(inputs, features, options)
     plans, notes = _measured(inputs, options, measuring, calibration, white.plans, count, progress)
     if plans and save is not None and os.environ.get("RANK", "0") == "0":
         pins = {
@@ -63,6 +66,8 @@ def plan(
             if name != "chunk_size" or plans[0].layout.chunk_loss
         }
         notes += by_model(save=save, **options | pins | {"headroom_gib": 0}).notes[-1:]
+    if plans and timeline and os.environ.get("RANK", "0") == "0":
+        notes += save_schedule(Path(timeline), plans[0])
     return _with_plans(white, tuple(plans[:top]), notes, load_calibration(calibration).train.tie)
 
 

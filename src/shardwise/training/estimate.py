@@ -1,6 +1,7 @@
 """The time and memory of one layout."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from shardwise.costs.constants import Calibration, Constants
@@ -21,7 +22,7 @@ from shardwise.training.memory import (
     stage_memory,
     stage_parameters,
 )
-from shardwise.training.replay import steady_work_s
+from shardwise.training.replay import Timings, steady_work_s
 from shardwise.training.state import state_for
 from shardwise.training.step import Step, step_for
 from shardwise.training.vision.feed import Feed, feed_for
@@ -116,10 +117,13 @@ class Estimate:
     days: float | None = None
     cost: float | None = None
     notes: tuple[str, ...] = ()
+    _timings: Timings = field(repr=False, compare=False)
+    _flags: Callable[[], str] | None = field(default=None, repr=False, compare=False)  # the framework's own
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Its `layout` also repeats the job's settings, so that it stands alone."""
-        result = asdict(self)
+        result = asdict(replace(self, _flags=None))
+        del result["_timings"], result["_flags"]
         names = (*JOB_SETTINGS, *(key for key in ("lengths", "variable_seq_lengths") if result[key]))
         result["layout"] = {**{key: result[key] for key in names}, **result["layout"]}
         if self.vision:
@@ -227,6 +231,7 @@ def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:
         padding=_padding(job, layout, constants, time_s) if job.lengths else None,
         vision=vision,
         notes=tuple(caveats(job, layout, calibration, needed_gib)),
+        _timings=step.timings,
     )
 
 

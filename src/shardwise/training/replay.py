@@ -65,15 +65,20 @@ def steady_work_s(layout: Layout, timings: Timings) -> list[float]:
 def replay(layout: Layout, micro_batches: int, timings: Timings) -> list[float]:
     """`finish_times_s`, task by task."""
     program = program_for(layout.schedule, layout.pp, layout.vpp, micro_batches)
+    return end_times_s(program, layout.pp, timings)[0]
+
+
+def end_times_s(program: Program, pp: int, timings: Timings) -> tuple[list[float], list[float]]:
+    """When each stage ends; and when each task does, by its position counted from 1."""
     durations_s = [time_s for times_s in timings.work_s for time_s in times_s]
-    send_s, clocks_s, ends_s, stages = timings.send_s, [0.0] * layout.pp, [0.0], [0, *program.stages]
+    send_s, clocks_s, ends_s, stages = timings.send_s, [0.0] * pp, [0.0], [0, *program.stages]
     for stage, kind, need in zip(*program, strict=True):
         start_s = ends_s[need] + send_s if need and stages[need] != stage else 0.0
         if start_s < clocks_s[stage]:
             start_s = clocks_s[stage]
         clocks_s[stage] = end_s = start_s + durations_s[kind]
         ends_s.append(end_s)
-    return clocks_s
+    return clocks_s, ends_s
 
 
 @lru_cache(maxsize=256)

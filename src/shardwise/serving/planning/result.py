@@ -1,9 +1,10 @@
 """The answer to "how should I deploy this?"."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from shardwise.serving.curves import Curves
 from shardwise.serving.simulate import Simulation
 
 Question = Literal["most_traffic", "least_cost", "given_load", "pareto_front"]
@@ -55,6 +56,8 @@ class Plan:
     reason: str | None = None
     closest: tuple[Planned, ...] = ()
     notes: tuple[str, ...] = ()
+    _curves: Curves | None = field(default=None, repr=False, compare=False)  # of the first plan
+    _front: tuple[Planned, ...] = field(default=(), repr=False, compare=False)  # on as many devices
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

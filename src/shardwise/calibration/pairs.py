@@ -1,0 +1,23 @@
+"""A measurement beside its prediction."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+
+class Pair(NamedTuple):
+    kind: str  # the measured column, or the kernel or collective, whose time is in seconds
+    source: str
+    name: str
+    measured: float
+    predicted: float
+
+
+def pairs_of(
+    source: str, name: str, measured: Mapping[str, Any], predicted: Mapping[str, float]
+) -> Iterator[Pair]:
+    """Each figure of a run that was both measured and predicted."""
+    memory = f"{measured.get('memory_kind', 'allocated')}_gib"
+    for kind, value in measured.items():
+        key = memory if kind == "peak_memory_gib" else kind
+        if key in predicted and not isinstance(value, bool):
+            yield Pair(kind, source, name, value, predicted[key])

@@ -1,0 +1,82 @@
+"""Charts of predictions against measurements."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from shardwise.calibration.pairs import Pair
+from shardwise.calibration.results import Figure
+from shardwise.report import plots
+from shardwise.report.parts import Chart
+
+_TITLES = {
+    "step_time_s": "Step time, s",
+    "peak_memory_gib": "Peak memory, GiB",
+    "allocated_gib": "Allocated memory, GiB",
+    "ttft_ms": "TTFT, ms",
+    "tpot_ms": "TPOT, ms",
+    "e2e_ms": "End to end, ms",
+    "output_tokens_per_s": "Output tokens/s",
+}
+_MAX_CHARTS, _MAX_FIGURES = 12, 40
+
+
+def pair_charts(pairs: Iterable[Pair], predicted: str = "predicted") -> Iterator[Chart]:
+    """One for each kind of measurement."""
+    by_kind = defaultdict[str, list[Pair]](list)
+    for pair in pairs:
+        if pair.measured > 0 and 0 < pair.predicted < math.inf:
+            by_kind[pair.kind].append(pair)
+    for kind, own in list(by_kind.items())[:_MAX_CHARTS]:
+        yield _scatter(_TITLES.get(kind, f"{kind}, s"), own, predicted)
+
+
+def _scatter(title: str, pairs: Sequence[Pair], predicted: str) -> Chart:
+    shown, by_source = plots.thinned(pairs), defaultdict[str, list[Pair]](list)
+    apart = len({each.source for each in shown}) <= len(plots.COLOURS)
+    for each in shown:
+        by_source[each.source * apart].append(each)
+    values = [value for each in shown for value in (each.measured, each.predicted)]
+    ends = (min(values) / 1.3, max(values) * 1.3)
+    line = {"color": plots.GREY, "width": 1}
+    traces = [plots.series("exact", ends, ends, line=line, showlegend=False, hoverinfo="skip")]
+    for colour, (source, own) in zip(plots.COLOURS, by_source.items(), strict=False):
+        hover = [f"{plots.label(each.name)}: {each.predicted / each.measured - 1:+.1%}" for each in own]
+        x, y = [each.measured for each in own], [each.predicted for each in own]
+        marker = {"color": colour, "size": 9 if len(shown) < 50 else 5, "opacity": 0.75}
+        traces.append(plots.series(source[:24], x, y, "markers", hovertext=hover, marker=marker))
+    scale: plots.Spec = {"range": ends}
+    if (span := ends[1] / ends[0]) > 10:
+        ticks = {"dtick": 1 if span > 300 else "D2", "minorloglabels": "complete"}
+        scale = {"type": "log", "range": [math.log10(end) for end in ends], **ticks}
+    return Chart(
+        title,
+        traces,
+        plots.layout(
+            plots.axis("measured", **scale),
+            plots.axis(predicted, **scale),
+            showlegend=len(by_source) > 1,
+            legend={"font": {"size": 10}},
+        ),
+        "Points on the line are exact."
+        + f" {len(shown):,} of {len(pairs):,} are drawn." * (len(shown) < len(pairs)),
+    )
+
+
+def errors_chart(figures: Sequence[Figure]) -> Chart:
+    shown = sorted(figures, key=lambda each: -each.rows)[:_MAX_FIGURES]
+    names = [plots.label(f"{each.measured} {each.source}"[:40]) for each in shown]
+    stages = {"before": "error_before", "fitted": "error_fitted", "left out": "error_held_out"}
+    return Chart(
+        "Error before and after the fit",
+        [
+            {"type": "bar", "name": name, "y": plots.numbers(getattr(each, field) for each in shown)}
+            for name, field in stages.items()
+        ],
+        plots.layout(
+            plots.axis("", tickvals=list(range(len(shown))), ticktext=names),
+            plots.from_zero("error", tickformat=".1~%"),
+        ),
+        f"The {len(shown)} groups with the most rows." * (len(shown) < len(figures)),
+        wide=True,
+    )

@@ -1,0 +1,77 @@
+"""Charts of layouts: their time against their memory, and each stage's memory."""
+
+from collections.abc import Iterator, Sequence
+
+from shardwise.report import plots
+from shardwise.report.parts import Chart
+from shardwise.training.estimate import Estimate
+from shardwise.training.plan import Plan
+
+
+def candidates_chart(plan: Plan) -> Chart:
+    groups = {
+        f"{each.devices:,} x {each.device}, {each.precision}": list(enumerate(each.plans, 1))
+        for each in plan.clusters
+        if each.plans
+    }
+    traces = [_candidates(name, ranked) for name, ranked in groups.items()]
+    if plan.baseline:
+        traces.append(_candidates("your layout", [("yours", plan.baseline)]))
+    limits = sorted({each.plans[0].capacity_gib for each in plan.clusters if each.plans})
+    return Chart(
+        "Time against memory",
+        traces,
+        plots.layout(
+            plots.axis("GiB needed on the fullest device"),
+            plots.axis("step, s"),
+            *(plots.mark("x", limit, f"{limit:g} GiB") for limit in limits),
+        ),
+        "Each layout has its rank beside it; --top shows more of them.",
+    )
+
+
+def _candidates(name: str, ranked: Sequence[tuple[object, Estimate]]) -> plots.Spec:
+    sizes = ("tp", "pp", "vpp", "cp", "ep", "dp", "micro_batch", "zero", "recompute")
+    return plots.series(
+        name,
+        (each.needed_gib for _, each in ranked),
+        (each.step_time_s for _, each in ranked),
+        "markers+text",
+        text=[str(rank) for rank, _ in ranked],
+        textposition="top center",
+        hovertext=[", ".join(f"{size} {getattr(each.layout, size)}" for size in sizes) for _, each in ranked],
+        hoverinfo="x+y+text",
+        marker={"size": [14 if rank == 1 else 9 for rank, _ in ranked], "opacity": 0.9},
+        cliponaxis=False,
+    )
+
+
+def memory_chart(result: Estimate) -> Chart:
+    bars = [
+        {"type": "bar", "name": name, "y": plots.numbers(values)}
+        for name, values in _memory_gib(result)
+        if max(values) > 0.002 * result.needed_gib
+    ]
+    stages, limit = len(result.stages), result.capacity_gib
+    return Chart(
+        "Memory of each stage",
+        bars,
+        plots.layout(
+            plots.axis("pipeline stage", dtick=-(-stages // 16), range=[-0.7, stages - 0.3]),
+            plots.axis("GiB", range=[0, 1.12 * max(limit, result.needed_gib)]),
+            plots.mark("y", limit, f"the device has {limit:g} GiB"),
+            barmode="stack",
+            bargap=0.2 if stages <= 64 else 0,
+            showlegend=True,
+            legend={"font": {"size": 11}},
+        ),
+        "What one device needs at its peak, without freeable cache.",
+    )
+
+
+def _memory_gib(result: Estimate) -> Iterator[tuple[str, list[float]]]:
+    """The parts add up to what each stage needs."""
+    for name in result.stages[0].memory_breakdown_gib:
+        if name not in ("allocator", "runtime"):
+            yield name, [stage.memory_breakdown_gib[name] for stage in result.stages]
+    yield "allocator,<br>runtime", [stage.needed_gib - stage.allocated_gib for stage in result.stages]
