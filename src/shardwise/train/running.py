@@ -1,14 +1,14 @@
 """Running a plan, and holding what was measured against what was predicted."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any, Unpack
 
-from shardwise.errors import InputError, flag
+from shardwise.errors import TORCH_HINT, InputError, flag
 from shardwise.formats.calibration import load_calibration
 from shardwise.formats.plan_file import read_plan
 from shardwise.formats.run_table import append_run, read_runs, run_row
@@ -16,6 +16,8 @@ from shardwise.hardware.catalogue import device_at_hand
 from shardwise.hardware.device import Device
 from shardwise.train.inputs import gather
 from shardwise.training.estimate import estimate
+from shardwise.training.job import Job
+from shardwise.training.layout import Layout
 from shardwise.training.memory import GIB
 from shardwise.training.resolve import resolve_job, resolve_layout
 from shardwise.training.run import Run, RunSettings, Step
@@ -37,9 +39,13 @@ def run(
     Raises `InputError` before any work if the plan cannot run, and `RunError` if a rank fails.
     """
     options: dict[str, Any] = {"steps": 10, **validate(RunSettings, settings, flag)}
+    if empty := [name for name, value in options.items() if value == ""]:
+        raise InputError(f"{flag(empty[0])} is empty; give it a value, or leave it out.")
     if "checkpoint_dir" not in options and options.keys() & {"checkpoint_every", "keep_checkpoints"}:
         raise InputError("Give --checkpoint-dir too, to say where the checkpoints go.")
     path, constants = Path(plan), load_calibration(calibration)
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError(f"{path}: not a .yaml file; give the plan.yaml that `train plan --save` wrote.")
     features, inputs = read_plan(path).features, gather(None, path, {})
     given: Settings = {}
     if "variable_seq_lengths" in options:
@@ -82,7 +88,7 @@ def run(
     )
     if measured.warm and os.environ.get("RANK", "0") == "0":
         ran = replace(task.job, cluster=replace(job.cluster, device=here))
-        notes.append(_record(table, result, run_row(table.parent, ran, measured.layout, task.config)))
+        notes.append(_record(table, result, ran, measured.layout, task.config))
     elif timed and not measured.warm:
         notes.append("Every step was a warm-up, so the time is rough, and the run is not recorded.")
     notes += [f"Saved the weights in {task.export}."] * bool(task.export)
@@ -91,9 +97,7 @@ def run(
 
 def require_torch(command: str) -> None:
     if missing := [name for name in ("torch", "transformers") if not find_spec(name)]:
-        raise InputError(
-            f"{command} needs {missing[0]}; install the torch extra: pip install 'shardwise[torch]'."
-        )
+        raise InputError(f"{command} needs {missing[0]}; {TORCH_HINT}")
 
 
 def _check_memory(needed_gib: float, device: Device, ranks: int) -> None:
@@ -107,7 +111,11 @@ def _check_memory(needed_gib: float, device: Device, ranks: int) -> None:
         )
 
 
-def _record(table: Path, result: Run, row: dict[str, Any]) -> str:
+def _record(table: Path, result: Run, job: Job, layout: Layout, config: Mapping[str, Any]) -> str:
+    """A table that cannot be written does not cost the user the run's result."""
     figures = {"step_time_s": f"{result.step_time_s:.6g}", "peak_memory_gib": f"{result.allocated_gib:.6g}"}
-    append_run(table, row | figures | {"memory_kind": "allocated"})
+    try:
+        append_run(table, run_row(table.parent, job, layout, config) | figures | {"memory_kind": "allocated"})
+    except InputError as error:
+        return f"The run is not recorded: {error}"
     return f"Added the run to {table}, which `shardwise calibrate` takes."

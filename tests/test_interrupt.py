@@ -1,0 +1,34 @@
+"""Ctrl-C, which a terminal sends to every process of a command."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+PLAN = (
+    "serve plan llama-3.1-70b --device h100-sxm --devices 16 --input-tokens 1024 --output-tokens 128 "
+    "--ttft-ms 1000 --tpot-ms 50 --workers 3"
+)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
+def test_a_serving_plan_ends_quietly_with_its_workers():
+    with subprocess.Popen(
+        [sys.executable, "-m", "shardwise", *PLAN.split()],
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as command:
+        children = Path(f"/proc/{command.pid}/task/{command.pid}/children")
+        while command.poll() is None and len(children.read_text().split()) < 3:
+            time.sleep(0.02)
+        time.sleep(0.3)
+        os.killpg(command.pid, signal.SIGINT)
+        assert b"Traceback" not in command.communicate(timeout=60)[1]
+    assert command.returncode == 130
+    with pytest.raises(ProcessLookupError):
+        os.killpg(command.pid, 0)
