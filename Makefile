@@ -12,7 +12,8 @@ demo: $(VENV)/.base
 	$(BIN)/shardwise train plan llama-3.1-70b --device h100-sxm --devices 512 --seq-len 8192 --global-batch 1024
 
 test: $(VENV)/.test $(VENV)/.megatron
-	MEGATRON_PATH=$(abspath $(VENV))/megatron OLD_MEGATRON_PATH=$(abspath $(VENV))/old-megatron $(BIN)/pytest -q
+	MEGATRON_PATH=$(abspath $(VENV))/megatron OLD_MEGATRON_PATH=$(abspath $(VENV))/old-megatron \
+		$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

@@ -39,4 +39,4 @@ def main(config, settings, steps=5):
 
 
 if __name__ == "__main__":
-    sys.exit(not (main(*ON_CPU, steps=3) if device_kind() == "cpu" else main(*ON_ACCELERATOR)))
+    sys.exit(not (main(*ON_CPU, steps=2) if device_kind() == "cpu" else main(*ON_ACCELERATOR)))

@@ -3,50 +3,56 @@
 import importlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
-import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
 
-def run_on_ranks(function, folder, ranks=2, timeout_s=180):
+def run_on_ranks(function, folder, ranks=2, timeout_s=400):
     """What the module-level `function()` returned on each rank. A rank that fails or hangs ends them all."""
-    logs = [folder / f"{rank}.log" for rank in range(ranks)]
+    log = folder / "ranks.log"
     command = [sys.executable, "-m", __name__, function.__module__, function.__name__, str(folder)]
-    processes = []
+    env = os.environ | {"WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
+    with log.open("w") as file:
+        parent = subprocess.Popen(
+            command, cwd=ROOT, env=env, stdout=file, stderr=file, start_new_session=True
+        )
     try:
-        for rank, log in enumerate(logs):
-            env = os.environ | {"RANK": str(rank), "WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
-            with log.open("w") as file:
-                processes.append(subprocess.Popen(command, cwd=ROOT, env=env, stdout=file, stderr=file))
-        deadline = time.monotonic() + timeout_s
-        while None in (codes := [process.poll() for process in processes]):
-            if any(codes) or time.monotonic() > deadline:
-                break
-            time.sleep(0.1)
+        with suppress(subprocess.TimeoutExpired):
+            parent.wait(timeout_s)
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    tails = "\n".join(log.read_text()[-3000:] for log in logs)
-    assert codes == [0] * ranks, f"exit statuses {codes}, where None is a rank still running:\n{tails}"
+        with suppress(ProcessLookupError):
+            os.killpg(parent.pid, signal.SIGKILL)
+        status = parent.wait()
+    assert status == 0, f"exit status {status}:\n{log.read_text()[-6000:]}"
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
 
 
-def _be_a_rank(module, name, folder):
+def _start_ranks(module, name, folder):
+    """Importing takes longer than most tests, so it is done once, and the ranks are forks."""
+    function, ranks = getattr(importlib.import_module(module), name), int(os.environ["WORLD_SIZE"])
+    for rank in range(ranks):
+        if not os.fork():
+            os.environ["RANK"] = str(rank)
+            return _be_a_rank(function, rank, ranks, folder)
+    return any(os.wait()[1] for _ in range(ranks))
+
+
+def _be_a_rank(function, rank, ranks, folder):
     import torch.distributed as dist
 
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    function = getattr(importlib.import_module(module), name)
     store = dist.FileStore(f"{folder}/store", ranks)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60))
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=120))
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(function()))
     dist.barrier()
     dist.destroy_process_group()
+    return False
 
 
 if __name__ == "__main__":
-    _be_a_rank(*sys.argv[1:])
+    sys.exit(_start_ranks(*sys.argv[1:]))

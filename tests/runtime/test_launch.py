@@ -38,9 +38,9 @@ def importable(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
-def test_a_failure_names_the_rank_that_caused_it_and_the_rest_still_runs():
-    first, crash, last = launch_each(WORK, ["sum", "crash", "sum"], 2)
-    assert (first, last) == (2, 2)
+def test_a_failure_names_the_rank_that_caused_it():
+    first, crash = launch_each(WORK, ["sum", "crash"], 2)
+    assert first == 2
     assert str(crash) == "Rank 1 failed with KeyError: 'the cause'" and "Traceback" in crash.log.read_text()
 
 
@@ -61,3 +61,23 @@ def test_no_rank_outlives_a_killed_parent(tmp_path):
     while memory.exists() and not memory.read_text().startswith("0 "):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_under_torchrun_a_crash_on_another_rank_reaches_rank_0_and_the_rest_still_runs(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os\nfrom shardwise.runtime.launch import launch_each\n"
+        "own = ['sum', 'crash', 'sum'] if os.environ['RANK'] == '0' else []\n"
+        f"for each in launch_each({WORK!r}, own, 2, 120): print(each)"
+    )
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(
+        [*command, "--nproc-per-node", "2", script],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=env,
+        check=True,
+        timeout=300,
+    )
+    assert done.stdout.splitlines() == ["2.0", "Rank 1 failed with KeyError: 'the cause'", "2.0"]

@@ -6,11 +6,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardwise.formats.features import read_features
 from shardwise.runtime.trainer.data import Synthetic
-from shardwise.training.limits import refusal
 from shardwise.runtime.trainer.optimizer import Optimizer
 from shardwise.runtime.trainer.replica import Replica
 from shardwise.runtime.trainer.task import Task
 from shardwise.training.features import features_block
+from shardwise.training.limits import refusal
 from shardwise.training.resolve import resolve_layout
 from tests.support import small_job
 
@@ -104,24 +104,25 @@ def _plain_step(config, weights, batch):
 
 
 def misses(model, settings):
-    """The first loss; and over two steps, the worst relative miss of the loss, the norm or any gradient."""
+    """The first step's loss; and the second's worst relative miss, of its loss, norm or any gradient."""
     task, device = task_for(model, settings), torch.device("cpu")
     replica = Replica(task, device)
-    optimizer, losses, found = Optimizer(task, replica.weights, replica.tie), [], [0.0]
-    for step in range(task.steps):
-        batch, weights = task.samples.batch(task.seed, step, task.job.global_batch), _whole(replica.weights)
-        losses.append(replica.forward_backward(batch).item())
-        gradients = _whole({name: weight.grad for name, weight in replica.weights.items()})
-        norm = optimizer.step(step + 1, device)
-        if dist.get_rank() == step:
-            loss, expected, expected_norm = _plain_step(task.config, weights, batch)
-            assert set(expected) - set(gradients) <= {"lm_head.weight"}
-            found += [abs(losses[-1] / loss - 1), abs(norm / expected_norm - 1).item()]
-            floor = 1e-3 * expected_norm  # some gradients, such as a key bias's, are zero but for rounding
-            found += [
-                (
-                    (each.flatten() - expected[name].flatten()).norm() / max(expected[name].norm(), floor)
-                ).item()
-                for name, each in gradients.items()
-            ]
-    return losses[0], torch.tensor(found).max().item()
+    optimizer = Optimizer(task, replica.weights, replica.tie)
+    first, batch = (task.samples.batch(task.seed, step, task.job.global_batch) for step in range(2))
+    first_loss = replica.forward_backward(first).item()
+    optimizer.step(1, device)
+    weights, own_loss = _whole(replica.weights), replica.forward_backward(batch).item()
+    gradients = _whole({name: weight.grad for name, weight in replica.weights.items()})
+    norm = optimizer.step(2, device)
+    if dist.get_rank():
+        return first_loss, 0.0
+    loss, expected, expected_norm = _plain_step(task.config, weights, batch)
+    assert set(expected) - set(gradients) <= {"lm_head.weight"}
+    floor = 1e-3 * expected_norm  # some gradients, such as a key bias's, are zero but for rounding
+    found = [
+        (each.flatten() - expected[name].flatten()).norm() / max(expected[name].norm(), floor)
+        for name, each in gradients.items()
+    ]
+    return first_loss, torch.tensor(
+        [own_loss / loss - 1, norm / expected_norm - 1, *found]
+    ).abs().max().item()

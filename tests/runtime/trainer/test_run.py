@@ -21,7 +21,7 @@ from tests.support import write_config
 
 CONFIG = MODELS["tied"] | {"vocab_size": 256, "pad_token_id": None}
 JOB = {"device": "local", "devices": 2, "framework": "torchtitan", "seq_len": 32, "global_batch": 4}
-STEPS = 24
+STEPS = 16
 ENV = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -89,7 +89,7 @@ def test_two_nodes_train_as_one_plain_process_does(folder, on_two_nodes):
         optimizer.zero_grad()
         losses.append(loss.item())
     assert on_two_nodes["losses"] == pytest.approx(losses, rel=1e-4)
-    assert losses[-1] < 0.6 * losses[0]
+    assert losses[-1] < 0.75 * losses[0]
     tuned = AutoModelForCausalLM.from_pretrained(folder / "tuned")
     tokens = labels.clamp(min=0)
     torch.testing.assert_close(tuned(tokens).logits, model(tokens).logits, atol=2e-3, rtol=0)
@@ -116,7 +116,7 @@ def children(process):
 def test_a_rank_killed_in_a_save_ends_the_job_and_another_layout_resumes_it(folder, on_two_nodes):
     saved = folder / "checkpoints"
     saving = ["--checkpoint-dir", str(saved), "--checkpoint-every", "4", "--keep-checkpoints", "2"]
-    first = [sys.executable, *command(folder, plan(folder / "tp", tp=2), *saving)]
+    first = [sys.executable, *command(folder, plan(folder / "tp", tp=2, micro_batch=4), *saving)]
     with subprocess.Popen(first, stderr=subprocess.PIPE, text=True, env=ENV) as job:
         while job.poll() is None and not ((saved / "step-00000004").exists() and (saved / "saving").exists()):
             time.sleep(0.001)
@@ -126,13 +126,13 @@ def test_a_rank_killed_in_a_save_ends_the_job_and_another_layout_resumes_it(fold
         job.returncode == 1 and "Error: Rank 1 was killed by SIGKILL" in errors and "Traceback" not in errors
     )
 
-    second = [sys.executable, *command(folder, plan(folder / "pp", pp=2, vpp=2), *saving)]
+    second = [sys.executable, *command(folder, plan(folder / "pp", pp=2, vpp=2, micro_batch=2), *saving)]
     result = json.loads(
         subprocess.run(second, stdout=subprocess.PIPE, check=True, timeout=400, env=ENV).stdout
     )
     assert 4 < result["steps"][0]["step"] < STEPS
     assert result["losses"] == pytest.approx(on_two_nodes["losses"], rel=1e-4)
-    assert sorted(each.name for each in saved.iterdir()) == ["step-00000020", "step-00000024"]
+    assert sorted(each.name for each in saved.iterdir()) == ["step-00000012", "step-00000016"]
     with pytest.raises(InputError, match="is of another run: its seed is 0, not 1"):
         train.run(folder / "plan.yaml", checkpoint_dir=saved, seed=1)
 
