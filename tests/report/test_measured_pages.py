@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from shardwise.calibration.results import ProbeResult, Profile, Sample
+from shardwise.report.page import save_page
+from shardwise.report.profile import profile_report
+from shardwise.report.run import run_report
+from shardwise.training.run import Run, Step
+from tests.report.pages import Page, write_page
+from tests.support import write_config
+
+
+@pytest.fixture
+def runs(tmp_path):
+    model, path = write_config(tmp_path), tmp_path / "runs.csv"
+    rows = (f"{model};h100-sxm;8;4096;{16 * size};0,{2 * size}" for size in (1, 2, 3))
+    path.write_text("\n".join(("model;device;devices;seq_len;global_batch;step_time_s", *rows)))
+    return path
+
+
+def test_a_comparison_draws_predicted_against_measured(tmp_path, runs, capsys):
+    page = write_page(tmp_path, f"train compare {runs} --json")
+    result = json.loads(capsys.readouterr().out)
+    assert list(result) == ["columns", "rows", "errors", "unanswered"]
+    points = page.figure("Step time, s")["data"][1]
+    assert points["x"] == [0.2, 0.4, 0.6]
+    assert points["y"] == pytest.approx([row["predicted_step_time_s"] for row in result["rows"]], rel=1e-5)
+    assert page.answer.startswith("Predicted 3 of 3 runs: the median miss of a step's time is")
+
+
+def test_a_calibration_draws_its_left_out_predictions(tmp_path, runs, capsys):
+    page = write_page(tmp_path, f"calibrate {runs} --json")
+    error = json.loads(capsys.readouterr().out)["figures"][0]["error_held_out"]
+    points = page.figure("Step time, s")["data"][1]
+    misses = [abs(y / x - 1) for x, y in zip(points["x"], points["y"], strict=True)]
+    assert sum(misses) / 3 == pytest.approx(error, abs=1e-4)
+    assert f"is now {error:.1%}" in page.answer
+
+
+def test_a_profile_draws_fitted_against_measured(tmp_path):
+    probes = (ProbeResult(name="matmul", settings={"shapes": 2}, status="done"),)
+    samples = (Sample("matmul", "small", 1.0, 2.0, 1.1), Sample("matmul", "large", 2.0, 3.0, 1.8))
+    result = Profile(device="cpu", probe_devices=1, probes=probes, dropped=(), samples=samples)
+    save_page(profile_report(result), path := tmp_path / "page.html")
+    page = Page(path)
+    assert "miss by 10.0% on average (from -10% to +10%)" in page.answer
+    assert page.figure("matmul, s")["data"][1]["y"] == [1.1, 1.8]
+
+
+def test_a_run_that_diverged_is_still_drawn(tmp_path):
+    losses = (3.0, float("nan"))
+    result = Run(
+        **{"model": "small", "device": "cpu", "devices": 1, "losses": losses, "notes": ()},
+        steps=tuple(Step(step=n, loss=losses[n - 1], grad_norm=1, tokens=8, time_s=n) for n in (1, 2)),
+        **{"step_time_s": 2, "tokens_per_s": 4, "allocated_gib": 1},
+        **{"predicted_step_time_s": 1.5, "predicted_allocated_gib": 1},
+    )
+    save_page(run_report(result), path := tmp_path / "page.html")
+    page = Page(path)
+    assert page.answer == "small on 1 x cpu took 2.00 s a step (from 1.00 to 2.00), against 1.50 s predicted."
+    assert page.figure("Loss")["data"][0]["y"] == [3.0, None]

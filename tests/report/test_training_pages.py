@@ -1,0 +1,80 @@
+import json
+from itertools import pairwise
+
+import pytest
+
+from shardwise import train
+from shardwise.report.page import save_page
+from shardwise.report.training import estimate_report
+from shardwise.training.passes import passes_of
+from shardwise.training.replay import finish_times_s
+from tests.report.pages import JOB, MOST_BYTES, Page, write_page
+from tests.support import write_config
+
+SETTINGS = {"device": "h100-sxm", "devices": 4, "seq_len": 4096, "global_batch": 16, "micro_batch": 1}
+
+
+def test_a_plans_page_shows_what_its_json_and_its_flags_say(tmp_path, capsys):
+    page = write_page(tmp_path, f"train plan {write_config(tmp_path)} {JOB} --pp 2 --json --save {tmp_path}")
+    plans = json.loads(capsys.readouterr().out)["plans"]
+    best = plans[0]
+    assert not [key for key in best if key.startswith("_")]
+    assert f"(80% range {best['step_time_low_s']:#.3g} to {best['step_time_high_s']:#.3g})" in page.answer
+    [candidates] = page.figure("Time against memory")["data"]
+    assert candidates["y"] == pytest.approx([each["step_time_s"] for each in plans], rel=1e-5)
+    memory = page.figure("Memory of each stage")
+    stacks = [sum(parts) for parts in zip(*(bar["y"] for bar in memory["data"]), strict=True)]
+    assert stacks == pytest.approx([stage["needed_gib"] for stage in best["stages"]], rel=0.01)
+    assert memory["layout"]["shapes"][0]["y0"] == best["capacity_gib"]
+    assert page.titles[-1].startswith("The pipeline's timeline")
+    flags = (tmp_path / "megatron.args").read_text().split()
+    assert all(f"<span>{flag}</span>" in page.body for flag in flags if flag.startswith("--"))
+
+
+def test_a_page_says_when_nothing_fits(tmp_path):
+    page = write_page(tmp_path, f"train plan llama-3.1-70b {JOB} --tp 8", status=1)
+    assert page.answer.startswith("Nothing fits on 8 x h100-sxm")
+    assert page.titles == ["Memory of each stage"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "vpp"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("zero-bubble", 1), ("dualpipev", 2)]
+)
+def test_a_timeline_is_the_schedule_that_was_priced(tmp_path, schedule, vpp):
+    path, layout = tmp_path / "timeline.json", {"pp": 4, "vpp": vpp, "schedule": schedule}
+    result = train.estimate(
+        write_config(tmp_path), framework="torchtitan", timeline=path, **SETTINGS, **layout
+    )
+    slices = [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
+    tracks = [[each for each in slices if each["tid"] == stage + 2] for stage in range(4)]
+    assert all(a["ts"] + a["dur"] <= b["ts"] for track in tracks for a, b in pairwise(track))
+    ends_s = [(track[-1]["ts"] + track[-1]["dur"]) / 1e6 for track in tracks]
+    assert ends_s == pytest.approx(finish_times_s(result.layout, 16, result._timings), abs=1e-6)
+    assert max(ends_s) < result.step_time_s
+    for micro_batch in range(16):
+        own = [each for each in slices if each["args"]["micro_batch"] == micro_batch]
+        own = sorted((each for each in own if each["name"] != "weight gradient"), key=lambda each: each["ts"])
+        assert [each["args"]["chunk"] for each in own] == [*range(4 * vpp), *reversed(range(4 * vpp))]
+
+
+def test_a_plan_writes_its_winners_timeline(tmp_path):
+    path = tmp_path / "timeline.json"
+    best = train.plan(write_config(tmp_path), timeline=path, pp=2, **SETTINGS).plans[0]
+    events = json.loads(path.read_text())["traceEvents"]
+    assert sum(event["ph"] == "X" for event in events) == len(passes_of(best)[0]) > 0
+
+
+def test_a_page_of_1024_chunks_is_small_and_says_what_it_cut(tmp_path):
+    model = write_config(tmp_path, num_hidden_layers=1024)
+    result = train.estimate(model, **SETTINGS | {"devices": 64, "global_batch": 4096}, pp=64, vpp=16)
+    save_page(estimate_report(result), path := tmp_path / "page.html")
+    page = Page(path)
+    assert path.stat().st_size < MOST_BYTES
+    assert "The timeline is of 64 micro-batches, and the step has 4,096." in page.body
+    busy = page.figures[-1]["data"][0]["z"]
+    assert (len(busy), busy[0][0], busy[-1][0], max(map(max, busy))) == (
+        64,
+        pytest.approx(100, abs=1),
+        0,
+        100,
+    )
