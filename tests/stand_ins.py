@@ -1,0 +1,42 @@
+"""Small stand-ins for the users' files, and the hub's models, that the docs name."""
+
+import json
+
+import yaml
+
+from tests.formats.test_benchmark_results import HEADER, RANKS, RESULT, timing
+from tests.formats.test_megatron_log import LOG
+from tests.formats.test_profiles import KERNELS, matmul
+from tests.formats.test_serving_cast import LOAD, group
+from tests.support import DENSE
+
+_TOWER = {"hidden_size": 1280, "depth": 8, "out_hidden_size": 2048}
+_SMALL = DENSE | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
+
+FILES = {
+    "configs/my-model.json": json.dumps(DENSE),
+    "HuggingFaceTB/SmolLM2-135M-Instruct/config.json": json.dumps(_SMALL),
+    "Qwen/Qwen2.5-VL-72B-Instruct/config.json": json.dumps(
+        DENSE | {"model_type": "qwen2_5_vl", "num_hidden_layers": 2, "vision_config": _TOWER}
+    ),
+    "pretrain.sh": """
+        torchrun --nproc-per-node 8 pretrain_gpt.py --num-layers 4 --hidden-size 1024 --bf16 \\
+            --num-attention-heads 16 --seq-length 1024 --max-position-embeddings 1024 \\
+            --vocab-size 32000 --micro-batch-size 1 --global-batch-size 256
+    """,
+    "runs.csv": "model,device,devices,seq_len,global_batch,step_time_s\nmy-model,h100-sxm,8,4096,64,0.4\n",
+    "requests.csv": "time,input_tokens,output_tokens\n0,100,20\n0.5,300,10\n2,200,40\n",
+    "instances.yaml": yaml.safe_dump({"instance_groups": [group()]}),
+    "common.yaml": yaml.safe_dump({"model_config": {"name": "configs/my-model.json"}, "load_gen": LOAD}),
+    "all_reduce.log": f"# Collective test starting: all_reduce_perf\n{RANKS}{HEADER}{timing('sum -1', 1.5)}",
+    "result.json": json.dumps(RESULT | {"max_concurrency": 2}),
+    "run.log": LOG,
+    "traces/rank0.json": json.dumps({"traceEvents": matmul(1, 8)}),
+    "profile/kernel_details.csv": KERNELS,
+}
+
+
+def write_stand_ins(folder):
+    for name, text in FILES.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
