@@ -58,7 +58,8 @@ Word = BeforeValidator(_word)  # a choice, in any letter case
 Items = BeforeValidator(_items)  # a list, one value, or values between commas
 Counts = BeforeValidator(_counts)  # a list, or text such as 1,2x3,1 for 1,2,2,2,1
 PathText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
-Size = Annotated[int, _with_suffixes({"k": 2**10, "m": 2**20}), Field(gt=0)]  # 8k is 8,192
+Suffixed = _with_suffixes({"k": 2**10, "m": 2**20})  # 8k is 8,192
+Size = Annotated[int, Suffixed, Field(gt=0)]
 Amount = Annotated[
     float,
     _with_suffixes({"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}),

@@ -1,6 +1,7 @@
 """Files that released versions wrote. Add to them; never change them."""
 
 import json
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 from shardwise import train
+from shardwise.calibration.outcomes import read_outcome
 from shardwise.formats.calibration import load_calibration
 
 STORED = Path(__file__).with_name("stored")
@@ -20,6 +22,23 @@ def test_a_stored_plan_opens_whole(path, tmp_path):
     again = yaml.safe_load((tmp_path / "plan.yaml").read_text())
     kept = stored.keys() - {"format_version", "predicted"}
     assert {key: again[key] for key in kept} == {key: stored[key] for key in kept}
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("probe-*.json")), ids=lambda path: path.name)
+def test_a_stored_probe_opens_whole(path):
+    opened = json.loads(json.dumps(asdict(read_outcome(path))))
+    assert (json.loads(path.read_text())["outcome"] | {"cached": True}).items() <= opened.items()
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("checkpoint-*")), ids=lambda path: path.name)
+def test_a_stored_checkpoint_resumes_with_the_losses_of_the_run_that_wrote_it(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    losses = json.loads((folder / "losses.json").read_text())
+    resumed = train.run(
+        tmp_path / "plan.yaml", checkpoint_dir=tmp_path, steps=len(losses), learning_rate=0.05
+    )
+    assert resumed.steps[0].step > 1 and resumed.losses == pytest.approx(losses, rel=1e-4)
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("calibration-*.json")), ids=lambda path: path.name)

@@ -162,6 +162,12 @@ def test_a_features_file_pins_a_search_and_its_loss_is_saved(tmp_path):
     )
 
 
+def test_a_features_file_that_recomputes_every_layer_keeps_a_search_to_that(tmp_path):
+    features = {"recompute": True, "recompute_plan": {"apply_modules": "model.layers.{*}"}}
+    plans = train.plan(write_config(tmp_path), **JOB, features=features).plans
+    assert {(each.layout.recompute, each.layout.recompute_layers) for each in plans} == {("full", None)}
+
+
 @needs_shared
 def test_mindspeeds_file_is_priced_for_a_multimodal_model(tmp_path):
     model = write_config(tmp_path, {"model_type": "llava", "text_config": DENSE})

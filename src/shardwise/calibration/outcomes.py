@@ -44,7 +44,7 @@ def outcomes(
     if folder:
         make_folder(folder / "probes")
     paths = [folder and folder / "probes" / f"{_key(probe, runner)}.json" for probe in probes]
-    found = {index: _read(path) for index, path in enumerate(paths) if path and path.exists()}
+    found = {index: read_outcome(path) for index, path in enumerate(paths) if path and path.exists()}
     for index, outcome in found.items():
         heard(probes[index], outcome)
     missing = [index for index in range(len(probes)) if index not in found]
@@ -71,7 +71,7 @@ def _saved(path: Path, probe: Probe, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _read(path: Path) -> Outcome:
+def read_outcome(path: Path) -> Outcome:
     record = read_json(path)
     check_version(record, path, "probe", FORMAT_VERSION)
     try:

@@ -11,11 +11,11 @@ from shardwise.files import read_yaml
 from shardwise.formats.origin import keyed
 from shardwise.serving.arrivals import Bin
 from shardwise.serving.settings import MAX_TOKENS
-from shardwise.validation import Size, validate
+from shardwise.validation import Size, Suffixed, validate
 
 
 class _Bin(TypedDict):
-    min_tokens: Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+    min_tokens: Annotated[int, Suffixed, Field(ge=0, le=MAX_TOKENS)]
     max_tokens: Annotated[Size, Field(le=MAX_TOKENS)]
     weight: Annotated[float, Field(ge=0, le=1e18)]
 

@@ -23,7 +23,10 @@ from shardwise.hardware.catalogue import load_device
 from shardwise.models.catalogue import hub_id
 from shardwise.serve.inputs import model_of, origin_of
 from shardwise.serving.curves import simulate_with_curves
+from shardwise.serving.planning.closed_loops import front, under_load
 from shardwise.serving.planning.goal import PINS, PlanSettings, Targets
+from shardwise.serving.planning.least_cost import least_cost
+from shardwise.serving.planning.most_traffic import most_traffic
 from shardwise.serving.planning.result import Plan, Planned, Question
 from shardwise.serving.planning.search import Answer, Search
 from shardwise.serving.planning.space import Candidate, Space
@@ -152,14 +155,14 @@ def _answer(search: Search, given: Mapping[str, Any], load: LoadSettings) -> Pla
     if question in ("most_traffic", "least_cost") and candidates:
         _check_size(candidates[0], rate)
     if question == "most_traffic":
-        answers = search.most_traffic(candidates)
+        answers = most_traffic(search, candidates)
     elif question == "least_cost":
-        answers = search.least_cost(candidates, rate or 0)
+        answers = least_cost(search, candidates, rate or 0)
     else:
         answers = (
-            search.front(partial(closed_loop, load))
+            front(search, partial(closed_loop, load))
             if question == "pareto_front"
-            else search.under_load(workload_from(load))
+            else under_load(search, workload_from(load))
         )
     result = Plan(
         question=question,
@@ -183,7 +186,7 @@ def _with_curves(search: Search, result: Plan, load: LoadSettings) -> Plan:
         workload = closed_loop(load, best.concurrency or 1)
     else:
         result = replace(
-            result, _front=tuple(_planned(search, each) for each in search.front(partial(closed_loop, load)))
+            result, _front=tuple(_planned(search, each) for each in front(search, partial(closed_loop, load)))
         )
         paced = result.question != "given_load"
         workload = (
@@ -260,7 +263,7 @@ def _explained(search: Search, result: Plan, rate: float | None) -> Plan:
         if best_s > target_s
     ]
     closest = list({each.candidate.shape: each for each in (first, second)}.values())
-    if not failed and rate and search.space.devices and (most := search.most_traffic(search.candidates())):
+    if not failed and rate and search.space.devices and (most := most_traffic(search, search.candidates())):
         if most[0].rate >= rate:
             return replace(result, plans=(_planned(search, most[0]),), notes=most[0].simulation.notes)
         failed, closest = (

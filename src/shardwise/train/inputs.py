@@ -13,7 +13,7 @@ from shardwise.formats.megatron import Script, read_script, script_from_flags
 from shardwise.formats.plan_file import Origin, read_plan
 from shardwise.hardware.catalogue import load_device
 from shardwise.hardware.device import Device
-from shardwise.models.architecture import Model
+from shardwise.models.architecture import MAX_LAYERS, Model
 from shardwise.models.catalogue import find_config
 from shardwise.models.huggingface import model_from_config
 from shardwise.training.features import FEATURES
@@ -143,6 +143,10 @@ def with_features_file(
         return inputs, given
     features, warnings = read_features(source)
     switched, unpriced = feature_settings(features, inputs.model)
+    if "recompute" in given:
+        switched.pop("recompute_layers", None)
+    elif switched.get("recompute") == "full":  # so that a search keeps to all of them
+        switched.setdefault("recompute_layers", MAX_LAYERS)
     stored = {name: value for name, value in inputs.stored.items() if name not in _FEATURE_SETTINGS}
     inputs = replace(
         inputs,

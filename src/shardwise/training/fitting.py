@@ -30,6 +30,7 @@ class Fitter:
     allocator: Allocator
     capacity_bytes: float
     pinned_split: tuple[int, ...] | None
+    pinned_recompute: bool = False  # whether the count of recomputed layers is, even if that is all
 
     def splits(self, layout: Layout) -> list[tuple[int, ...]]:
         """The framework's own split, and those that balance time with and without the recompute."""
@@ -117,7 +118,7 @@ class Fitter:
         return layout.pp > 1 and self.machine.job.framework.uneven_stages and not self.pinned_split
 
     def _may_recompute_some(self, layout: Layout) -> bool:
-        some = self.machine.job.framework.recomputes_some_layers
+        some = self.machine.job.framework.recomputes_some_layers and not self.pinned_recompute
         return some and layout.recompute == "full" and layout.recompute_layers is None
 
 

@@ -65,7 +65,7 @@ def parse_lengths(text: str, longest: int = MAX_SEQ_LEN) -> Bins:
     kind, _, rest = text.partition(":")
     if kind.strip().lower() == "lognormal":
         return bins_of(_lognormal(rest), longest=longest)
-    items = re.findall(r"[^,;\s]+", re.sub(r"\s*:\s*", ":", text.strip("[]() \n")))
+    items = re.findall(r"[^,;\s]+", ":".join(part.strip() for part in text.strip("[]() \n").split(":")))
     if not items:
         raise InputError(f"lengths is empty; {_FORMS}.")
     pairs = [item.partition(":") for item in items]

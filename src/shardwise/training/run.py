@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from shardwise.validation import Amount, PathText, Size
+from shardwise.validation import Amount, PathText, Size, Suffixed
 
 _Path = Annotated[str, PathText]
 
@@ -19,7 +19,9 @@ class RunSettings(TypedDict, total=False):
     variable_seq_lengths: Annotated[bool, Field(description="Let each micro-batch keep its own length.")]
     seed: Annotated[int, Field(ge=0, lt=2**63, description="Of the weights and the batches; 0 if unset.")]
     learning_rate: Annotated[float, Field(ge=0, le=10, description="3e-4 if unset, or 2e-5 with --weights.")]
-    warmup_steps: Annotated[int, Field(ge=0, description="Over which the rate rises to that; 0 if unset.")]
+    warmup_steps: Annotated[
+        int, Suffixed, Field(ge=0, description="Over which the rate rises to that; 0 if unset.")
+    ]
     weight_decay: Annotated[float, Field(ge=0, le=10, description="Of matrices; 0 if unset.")]
     checkpoint_dir: Annotated[_Path, Field(description="Save here, and resume from the newest that is here.")]
     checkpoint_every: Annotated[Size, Field(description="Steps between saves; only at the end if unset.")]

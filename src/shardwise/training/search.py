@@ -113,7 +113,15 @@ class Search:
     def fitter(self, layout: Layout, costs: LayerCosts) -> Fitter:
         allocator = allocator_for(self.space.job, layout, self.machine.constants)
         split = tuple(self.space.pins.get("stage_layers", ()))
-        return Fitter(self.machine, costs, self.state(layout), allocator, self.capacity_bytes, split)
+        return Fitter(
+            self.machine,
+            costs,
+            self.state(layout),
+            allocator,
+            self.capacity_bytes,
+            split,
+            "recompute_layers" in self.space.pins,
+        )
 
     def _family(self, layout: Layout) -> Hashable:
         """Of the layouts that share this, `fastest` yields one."""

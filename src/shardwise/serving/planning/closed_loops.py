@@ -1,0 +1,76 @@
+"""Deployments under a closed loop or a batch: the best for one load, and the Pareto front."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from shardwise.serving.planning.goal import Targets
+from shardwise.serving.planning.search import Answer, Search, firsts_of, leaders_of
+from shardwise.serving.planning.trials import Trial, Verdict
+from shardwise.serving.simulate import Simulation
+from shardwise.serving.workload import Workload
+
+_FRONT_POINTS = 12
+
+
+def under_load(search: Search, workload: Workload) -> list[Answer]:
+    """For a closed loop or a batch: the deployments that finish it soonest within the targets."""
+    lenient = replace(search.targets, ttft_s=math.inf)
+    if slots := workload.concurrency:  # by Little's law, slots allow only so fast a rate
+        limits_s = [time_s for time_s in _tpot_limits_s(search) if time_s < lenient.tpot_s]
+        found = (
+            each
+            for time_s in (*limits_s, lenient.tpot_s)
+            for each in search.candidates(None, replace(lenient, tpot_s=time_s))
+        )
+        candidates = sorted(found, key=lambda each: -min(each.rate, slots / each.e2e_s))
+    else:
+        candidates = search.candidates(None, lenient)
+    leaders = leaders_of([each for each in candidates if not search.limits_seats(each)], 2 * search.top + 2)
+    results = search.map(_run, [(search.trial(each), workload) for each in leaders])
+    answers = [
+        Answer(each, result.requests_per_s, None, result, slots)
+        for each, (result, verdict) in zip(leaders, results, strict=True)
+        if verdict.strain <= 1
+    ]
+    return firsts_of(sorted(answers, key=lambda each: -each.rate), lambda each: each.candidate.shape)
+
+
+def front(search: Search, closed: Callable[[int], Workload]) -> list[Answer]:
+    """For a range of speeds a user, the likeliest deployment under a closed loop; less the beaten."""
+    points = {}
+    for time_s in _tpot_limits_s(search):
+        candidates = search.candidates(None, Targets(tpot_s=time_s, share=0.5))
+        if best := next((each for each in candidates if not search.limits_seats(each)), None):
+            points[best.shape, max(1, round(best.rate * best.e2e_s))] = best
+    jobs = [(search.trial(each), closed(slots)) for (_, slots), each in points.items()]
+    answers = [
+        Answer(each, result.requests_per_s, None, result, slots)
+        for ((_, slots), each), (result, _) in zip(points.items(), search.map(_run, jobs), strict=True)
+    ]
+    front, quickest_ms = [], math.inf
+    for answer in sorted(
+        answers, key=lambda each: -each.simulation.output_tokens_per_s / each.simulation.devices
+    ):
+        if answer.simulation.tpot_ms.mean < quickest_ms:
+            front.append(answer)
+            quickest_ms = answer.simulation.tpot_ms.mean
+    return front
+
+
+def _tpot_limits_s(search: Search) -> list[float]:
+    """From the quickest that any deployment decodes to the pace of the fullest."""
+    models = [side.model for side in search.space.sides()]
+    if not models:
+        return []
+    low_s = min(model.at(1, prefills=False).tpot_s for model in models)
+    high_s = max(
+        (model.decoding(Targets(share=0.5), prefills=True) for model in models),
+        key=lambda each: each.tpot_s,
+    ).tpot_s
+    ratio = min(high_s / low_s, 50) if low_s else 1
+    return [1.05 * low_s * ratio ** (point / (_FRONT_POINTS - 1)) for point in range(_FRONT_POINTS)]
+
+
+def _run(job: tuple[Trial, Workload]) -> tuple[Simulation, Verdict]:
+    return job[0].run(job[1])

@@ -1,0 +1,98 @@
+"""The cheapest deployment that serves a given rate."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+from shardwise.serving.planning.search import Answer, Search, leaders_of, lesson, weak_side
+from shardwise.serving.planning.space import Candidate
+from shardwise.serving.planning.trials import Threshold
+
+_HOPE = 1.08  # how far the steady state may underrate a side that has not been tried
+_HEADROOM = 1.03
+_MOST_SHAPES, _SIZES_A_SHAPE = 16, 4
+_SIZING_WORK = 24_000  # of one trial of each shape that is sized, in all
+
+
+def least_cost(search: Search, candidates: list[Candidate], rate: float) -> list[Answer]:
+    """Size the shape that looks cheapest by simulation, learn from it, and go on to the next."""
+    shares: dict[Hashable, float] = {}
+    held: list[tuple[Candidate, Threshold]] = []
+    untried, spent = [each for each in candidates if not search.limits_seats(each)], 0.0
+    for number in range(_MOST_SHAPES):
+        if not untried or (held and number > 1 and spent > _SIZING_WORK):
+            break
+        options = (_sized(search, each, rate, shares, _HOPE) for each in untried)
+        options_by_cost = sorted(options, key=lambda each: (search.cost(each), -each.rate))
+        modes = {each.settings["mode"] for each, _ in held}
+        other = [each for each in options_by_cost if each.settings["mode"] not in modes]
+        candidate = (other if number == 1 and other else options_by_cost)[0]
+        costs = sorted(search.cost(each) for each, _ in held)
+        if number > 1 and len(costs) >= search.top and search.cost(candidate) >= costs[0]:
+            break
+        untried = [each for each in untried if each.shape != candidate.shape]
+        spent += search.trial(candidate).work
+        held += filter(None, [_smallest(search, candidate, rate, shares)])
+    held.sort(key=lambda pair: (search.cost(pair[0]), -pair[1].rate))
+    shown, answers = leaders_of([each for each, _ in held], search.top), list[Answer]()
+    for candidate, threshold in (pair for pair in held if pair[0] in shown):
+        may_win = all(search.cost(candidate) < search.cost(each.candidate) for each in answers)
+        answers += filter(None, [_serving(search, candidate, threshold, rate, long=may_win)])
+    return sorted(answers, key=lambda answer: search.cost(answer.candidate))
+
+
+def _smallest(
+    search: Search, candidate: Candidate, rate: float, shares: dict[Hashable, float]
+) -> tuple[Candidate, Threshold] | None:
+    """The cheapest size of one shape that serves the rate in a short trial. It adds to `shares`."""
+    passed, tried = [], list[Candidate]()
+    while len(tried) < _SIZES_A_SHAPE and candidate not in tried and search.allowed(candidate):
+        tried.append(candidate)
+        trial = search.trial(candidate.corrected(shares))
+        if not (threshold := trial.threshold()):
+            break
+        shares |= lesson(candidate, threshold)
+        resized = _sized(search, candidate, rate, shares)
+        if threshold.rate >= rate * trial.margin:
+            passed.append((candidate, threshold))
+            if search.cost(resized) >= search.cost(candidate):
+                break
+        elif resized in tried and not passed:
+            resized = _grown(search, candidate, threshold)
+        candidate = resized
+    return min(passed, key=lambda pair: search.cost(pair[0]), default=None)
+
+
+def _serving(
+    search: Search, candidate: Candidate, threshold: Threshold, rate: float, long: bool
+) -> Answer | None:
+    """The candidate at its confirmed rate, grown if that falls short."""
+    start = threshold.rate / search.trial(candidate).margin
+    for _ in range(_SIZES_A_SHAPE):
+        result = search.trial(candidate).confirmed(start, long)
+        if result and result[0] >= rate * (1 - 1e-3):
+            return Answer(candidate, result[0], threshold.limit, result[1])
+        grown = _grown(search, candidate, threshold)
+        if grown == candidate or not search.allowed(grown):
+            break
+        candidate, start = grown, max(rate, (result[0] if result else 0) * grown.rate / candidate.rate)
+    return None
+
+
+def _sized(
+    search: Search, candidate: Candidate, rate: float, shares: Mapping[Hashable, float], hope: float = 1
+) -> Candidate:
+    """With the replicas that each side needs for the rate. `hope` is the share of an untried side."""
+    counts = []
+    for side, own in (("", candidate.decode_rate), ("prefill_", candidate.prefill_rate)):
+        if now := candidate.settings.get(f"{side}replicas"):
+            needed = now * rate * _HEADROOM / own / shares.get(candidate.side(side), hope)
+            counts.append(search.space.pins.get(f"{side}replicas") or math.ceil(needed))
+    return candidate.scaled(*counts)
+
+
+def _grown(search: Search, candidate: Candidate, threshold: Threshold) -> Candidate:
+    """With a little more of the side that gave way, unless it is pinned."""
+    counts = {name: candidate.settings.get(name, 0) for name in ("replicas", "prefill_replicas")}
+    if (name := f"{weak_side(candidate, threshold)}replicas") not in search.space.pins:
+        counts[name] = math.ceil(counts[name] * _HEADROOM)
+    return candidate.scaled(*counts.values())

@@ -1,0 +1,56 @@
+"""The most traffic that given devices serve within the targets."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from shardwise.serving.planning.search import Answer, Search, leaders_of, lesson
+from shardwise.serving.planning.space import Candidate
+from shardwise.serving.planning.trials import Threshold, Trial
+
+_CHALLENGE = 1.02  # a challenger must beat the best by so much
+_DOUBT = 1.2  # how far the steady state may misjudge one candidate against another
+_CHALLENGE_WORK, _LEAST_CHALLENGES = 9000, 2  # what is simulated for the challengers of a search
+_CHALLENGES_A_SHAPE = 2  # its other limits seldom matter
+
+
+def most_traffic(search: Search, candidates: list[Candidate]) -> list[Answer]:
+    """Try each mode's likeliest, and learn from them; then the likeliest shapes; then challengers."""
+    held: list[tuple[Candidate, Threshold]] = []
+    shares: dict[Hashable, float] = {}
+    untried = list(candidates)
+    for top in (1, search.top):
+        ranked = sorted(untried, key=lambda each: -each.corrected(shares).rate)
+        shapes = {each.shape for each, _ in held}
+        leaders = leaders_of([each for each in ranked if each.shape not in shapes], max(1, top - 1), not held)
+        trials = [search.trial(each.corrected(shares)) for each in leaders]
+        for candidate, threshold in zip(leaders, search.map(Trial.threshold, trials), strict=True):
+            untried.remove(candidate)
+            if threshold:
+                held.append((candidate, threshold))
+                shares |= lesson(candidate, threshold)
+    spent, tried = 0.0, Counter[Hashable]()
+    for candidate in sorted((each.corrected(shares) for each in untried), key=lambda each: -each.rate):
+        if tried[candidate.shape] == _CHALLENGES_A_SHAPE:
+            continue
+        trial, best = search.trial(candidate), max((threshold.rate for _, threshold in held), default=0)
+        if min(candidate.rate * _DOUBT, trial.ceiling) < best * _CHALLENGE or (
+            tried.total() >= _LEAST_CHALLENGES and spent > _CHALLENGE_WORK * (1 if best else 4)
+        ):
+            break
+        tried[candidate.shape] += 1
+        spent += trial.work * (1 if best else 8)
+        if (not best or trial.meets(best * _CHALLENGE)) and (threshold := trial.threshold()):
+            held.append((candidate, threshold))
+    return _confirmed(search, sorted(held, key=lambda pair: -pair[1].rate))
+
+
+def _confirmed(search: Search, held: list[tuple[Candidate, Threshold]]) -> list[Answer]:
+    """The best must hold in a long run. What that takes off its rate is taken off the others' too."""
+    shown = leaders_of([candidate for candidate, _ in held], search.top)
+    answers, share = list[Answer](), 0.0
+    for candidate, threshold in (pair for pair in held if pair[0] in shown):
+        trial = search.trial(candidate)
+        if result := trial.confirmed(threshold.rate * (share or 1 / trial.margin), long=not answers):
+            answers.append(Answer(candidate, result[0], threshold.limit, result[1]))
+            share = share or result[0] / threshold.rate
+    return [*answers[:1], *sorted(answers[1:], key=lambda answer: -answer.rate)]
