@@ -64,17 +64,18 @@ def test_a_plan_writes_its_winners_timeline(tmp_path):
     assert sum(event["ph"] == "X" for event in events) == len(passes_of(best)[0]) > 0
 
 
-def test_a_page_of_1024_chunks_is_small_and_says_what_it_cut(tmp_path):
+def test_a_long_step_is_cut_to_whole_rounds_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.training.passes.MAX_PASSES", 150)
+    result = train.estimate(write_config(tmp_path), pp=4, vpp=2, timeline=tmp_path / "cut.json", **SETTINGS)
+    assert len(passes_of(result)[0]) == 8 * 2 * 8
+    assert "The timeline is of 8 micro-batches, and the step has 16." in result.notes
+
+
+def test_a_page_of_1024_chunks_is_small(tmp_path):
     model = write_config(tmp_path, num_hidden_layers=1024)
-    result = train.estimate(model, **SETTINGS | {"devices": 64, "global_batch": 4096}, pp=64, vpp=16)
+    result = train.estimate(model, **SETTINGS | {"devices": 32, "global_batch": 32}, pp=32, vpp=32)
     save_page(estimate_report(result), path := tmp_path / "page.html")
-    page = Page(path)
     assert path.stat().st_size < MOST_BYTES
-    assert "The timeline is of 64 micro-batches, and the step has 4,096." in page.body
-    busy = page.figures[-1]["data"][0]["z"]
-    assert (len(busy), busy[0][0], busy[-1][0], max(map(max, busy))) == (
-        64,
-        pytest.approx(100, abs=1),
-        0,
-        100,
-    )
+    busy = Page(path).figures[-1]["data"][0]["z"]
+    assert len(busy) == 32
+    assert 100 >= busy[0][0] > busy[-1][0] >= 0

@@ -13,6 +13,7 @@ SLATE = "#566173"
 COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56b4d3", "#c9668f", "#b5a642", GREY, "#7a5545", "#1c2430")
 MAX_POINTS = 3000
 _MAX_LABEL = 80
+_HALO = "1px 1px 1px white, -1px -1px 1px white, 1px -1px 1px white, -1px 1px 1px white"
 
 
 def label(text: object) -> str:
@@ -65,5 +66,5 @@ def mark(on: str, value: float, text: str, colour: str = RED) -> Spec:
         "type": "line",
         **{f"{on}0": value, f"{on}1": value, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1},
         "line": {"color": colour, "width": 1.5, "dash": "dash"},
-        "label": {"text": text, "font": {"color": colour, "size": 11}, **place},
+        "label": {"text": text, "font": {"color": colour, "size": 11, "shadow": _HALO}, **place},
     }

@@ -50,13 +50,15 @@ def run_report(result: Run) -> Iterator[Block]:
 
 def _charts(result: Run) -> Iterator[parts.Chart]:
     numbers, losses = zip(*plots.thinned(list(enumerate(result.losses, 1))), strict=True)
+    across = plots.axis("step", dtick=1 if len(losses) < 10 else None)
     loss = plots.series("loss", numbers, losses, "lines+markers", marker={"size": 4})
-    yield parts.Chart("Loss", [loss], plots.layout(plots.axis("step"), plots.axis("loss")))
+    yield parts.Chart("Loss", [loss], plots.layout(across, plots.axis("loss")))
     if steps := plots.thinned(result.steps):
         times = plots.series(
             "measured", (each.step for each in steps), (each.time_s for each in steps), "markers"
         )
+        top_s = 1.15 * max(result.predicted_step_time_s, *(each.time_s for each in steps))
         predicted = plots.mark("y", result.predicted_step_time_s, "predicted")
         yield parts.Chart(
-            "Time of each step", [times], plots.layout(plots.axis("step"), plots.from_zero("s"), predicted)
+            "Time of each step", [times], plots.layout(across, plots.axis("s", range=[0, top_s]), predicted)
         )

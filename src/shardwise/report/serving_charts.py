@@ -67,6 +67,7 @@ def _against_load(curves: Curves, name: str) -> Chart:
     }
     traces = [plots.series(stat, rates, ms, "lines+markers", marker=marker) for stat, ms in lines.items()]
     steep = max(lines["p99"]) > 20 * min(lines["median"]) > 0
+    top_ms = 1.15 * max(*lines["p99"], curves.targets_ms[name] or 0)
     how = "A cross marks an overload."
     return Chart(
         _NAMES[name],
@@ -75,7 +76,7 @@ def _against_load(curves: Curves, name: str) -> Chart:
             plots.from_zero("requests/s offered" if curves.paced else "requests/s served"),
             plots.axis("ms", type="log", dtick="D2", minorloglabels="complete")
             if steep
-            else plots.from_zero("ms"),
+            else plots.axis("ms", range=[0, top_ms or 1]),
             plots.mark("x", curves.requests_per_s, "this load", plots.SLATE),
             *_target(curves, name, "y"),
         ),
@@ -102,6 +103,7 @@ def front_chart(front: Sequence[Planned], names: Sequence[str], best: Planned | 
         "The Pareto front",
         traces,
         plots.layout(plots.from_zero("tokens/s for a user"), plots.from_zero("output tokens/s a device")),
-        "Each point of the front is a deployment under a closed loop, with no latency target.",
+        "Each point of the front is a deployment under a closed loop, with no latency target."
+        + " The plan runs at a steady rate, so it may lie beyond." * bool(best and not best.concurrency),
         wide=True,
     )
