@@ -3,8 +3,9 @@
 import typer
 
 from shardwise.cli.options import Json
+from shardwise.cli.settings import Group
 
-app = typer.Typer(no_args_is_help=True)
+app = typer.Typer(cls=Group, no_args_is_help=True)
 
 
 @app.callback()

@@ -52,7 +52,8 @@ class Group(TyperGroup):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args and args[0] in self.commands:
-            self.params = []  # none was given, and Typer is slow to check even their defaults
+            # No option of the group's was given, and Typer is slow to check even their defaults.
+            self.params, self.add_help_option = [], False
         return super().parse_args(ctx, args)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
