@@ -11,7 +11,7 @@ from shardwise.formats.schemas import SCHEMAS
 from shardwise.hardware.catalogue import builtin_devices, to_datasheet
 from tests.support import DENSE, ROOT, write_config
 
-STORED = sorted((ROOT / "tests/formats/stored").iterdir())
+STORED = sorted(path for name in SCHEMAS for path in (ROOT / "tests/formats/stored").glob(f"{name}-*"))
 JOB = "--device h100-sxm --devices 8 --seq-len 4k --global-batch 16"
 LOAD = "--input-tokens 64 --output-tokens 8 --num-requests 4 --request-rate 1"
 
