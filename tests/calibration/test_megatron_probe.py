@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from shardwise import train
 from shardwise.calibration import processes
 from shardwise.calibration.megatron_probe import megatron_command, run_megatron
 from shardwise.errors import InputError, RunError
@@ -221,3 +222,15 @@ def test_megatron_accepts_the_changed_flags(read):
             "data_parallel_size": layout.dp,
         }
         assert {name: answer["args"][name] for name in expected} == expected
+
+
+def test_a_profile_and_a_scripts_own_search_start_the_command_only_when_told_to(read):
+    read("torchrun --nproc_per_node 2 pretrain_gpt.py", "--auto-settings-type mixed --auto-settings-ranks 8")
+    Path("list.json").write_text('[{"name": "one"}, {"name": "two", "tp": 2}]')
+    job = {"from_file": "run.sh", "device": "h100-sxm", "work_dir": "work"}
+    result = train.profile(**job, probes="list.json", launch_command=ALONE)
+    assert [(each.status, Path(each.log).exists()) for each in result.probes] == [("done", True)] * 2
+    assert {each.name for each in result.samples} == {"one", "two"}
+    assert {each.timed_by for each in train.plan(**job).plans} == {"model"}
+    measured = train.plan(**job, launch_command=ALONE, tp=1, cp=1).plans
+    assert (measured[0].devices, "cut-down run") in {(8, each.timed_by) for each in measured}

@@ -52,6 +52,11 @@ def memory_chart(result: Estimate) -> Chart:
         for name, values in _memory_gib(result)
         if max(values) > 0.002 * result.needed_gib
     ]
+    caption = "What one device needs at its peak, without freeable cache."
+    if result.vision and result.vision.vision_devices:
+        caption += (
+            f" The vision tower's own devices, not drawn, need {result.vision.tower.needed_gib:.1f} GiB."
+        )
     stages, limit = len(result.stages), result.capacity_gib
     return Chart(
         "Memory of each stage",
@@ -65,7 +70,7 @@ def memory_chart(result: Estimate) -> Chart:
             showlegend=True,
             legend={"font": {"size": 11}},
         ),
-        "What one device needs at its peak, without freeable cache.",
+        caption,
     )
 
 
