@@ -138,7 +138,7 @@ def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
     if job.variable_seq_lengths and not is_mindspeed(job):
         yield (
             "Megatron itself has no --variable-seq-lengths; start your script through "
-            "`python -m shardwise.megatron`, and pad each micro-batch only to its own longest sequence."
+            "`torchrun -m shardwise.megatron`, and pad each micro-batch only to its own longest sequence."
         )
     if layout.dispatcher == "deepep":
         yield "The flex dispatcher needs the DeepEP library; without it, plan with --dispatcher alltoall."
