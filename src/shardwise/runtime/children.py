@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from shardwise.errors import InputError, RunError
 
 _LAST_WORDS_S = 0.5  # a rank's failure makes its neighbours fail, and the first may not be heard first
+# The host's allocator, CUDA itself, NCCL and cuBLAS raise plain errors when they find no memory.
+_NO_MEMORY = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
 class Work(NamedTuple):
@@ -113,7 +115,7 @@ def failure(rank: int, kind: str, message: str, log: Path | None) -> Exception:
     line = (message.strip().splitlines() or [""])[0][:300]
     if lost_contact(message):
         return RunError(f"Rank {rank} lost contact with another rank, which has died or hangs: {line}", log)
-    out_of_memory = kind in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in message
+    out_of_memory = kind in ("OutOfMemoryError", "MemoryError") or any(sign in message for sign in _NO_MEMORY)
     what = "ran out of memory: " if out_of_memory else f"failed with {kind}: " if kind else ""
     return RunError(f"Rank {rank} {what}{line}", log, out_of_memory=out_of_memory)
 

@@ -105,5 +105,5 @@ def _in_this_process(
         with joined(timeout_s) as device:
             for payload in payloads:
                 yield function(payload, device, progress)
-    except RuntimeError as error:
+    except (RuntimeError, FloatingPointError, MemoryError) as error:
         raise failure(int(os.environ["RANK"]), type(error).__name__, str(error), None) from error

@@ -41,9 +41,13 @@ def joined(timeout_s: float, store: dist.Store | None = None) -> Iterator[torch.
         device = torch.device(kind, local_rank)
         torch.accelerator.set_device_index(local_rank)
         torch.set_float32_matmul_precision("high")  # TF32, as the planner assumes
+    timeout = timedelta(seconds=timeout_s)
+    if store is not None:
+        # NCCL's ranks meet here only at a group's first collective, when one may still be loading weights.
+        store.set_timeout(max(timeout, store.timeout))  # type: ignore[attr-defined]
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        timeout=timedelta(seconds=timeout_s),
+        timeout=timeout,
         world_size=int(os.environ["WORLD_SIZE"]),
         rank=int(os.environ["RANK"]),
         store=store,
