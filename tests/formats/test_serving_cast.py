@@ -181,9 +181,12 @@ def test_quantised_attention_doubles_the_cache(run, action):
     assert tokens == pytest.approx(2 * run().pools[0].kv_tokens, rel=0.01)
 
 
-def test_large_blocks_waste_cache(run):
-    large, small = (run(serving={"block_size": size}).pools[0].kv_use_peak for size in (4096, 128))
-    assert large > 1.5 * small
+@pytest.mark.parametrize(("size", "blocks"), [(4096, 1), (128, 8)])
+def test_large_blocks_waste_cache(run, size, blocks):
+    """A lone request of 1,002 tokens holds 4,096 or 1,024, however long its steps take."""
+    load = {"num_requests": 1, "num_input_tokens": 1000, "num_output_tokens": 2}
+    (pool,) = run(serving={"block_size": size}, load=load).pools
+    assert pool.kv_use_peak * pool.kv_tokens / size == pytest.approx(blocks, rel=0.01)
 
 
 def test_unneeded_fields_change_nothing(run):

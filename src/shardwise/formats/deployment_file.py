@@ -50,7 +50,7 @@ def deployment_text(deployment: Deployment, model: Origin, draft: Origin | None)
         each.name: value
         for each in fields(deployment)
         if each.name not in (*_MODELS, "pools") and (value := getattr(deployment, each.name)) is not None
-    } | {"mode": "disaggregated" if deployment.disaggregated else "aggregated"}
+    } | {"mode": deployment.mode}
 
     def resolved(layout: Mapping[str, Any]) -> tuple[Pool, ...]:
         settings = cast(DeploymentSettings, {**common, **layout})

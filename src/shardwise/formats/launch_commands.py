@@ -1,241 +1,17 @@
-"""Shell scripts that start one replica of a deployment on vLLM, SGLang or TensorRT-LLM.
+"""Shell scripts that start one replica of a deployment on vLLM, SGLang or TensorRT-LLM."""
 
-The flags follow the sources of vLLM 0.35 and SGLang 1.0. TensorRT-LLM's are not checked against its source.
-"""
-
-import json
-import math
-import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import yaml
-
-from shardwise.models.architecture import Attention
-from shardwise.serving.deployment import Deployment, Pool
-from shardwise.serving.weights import weight_bytes
-
-_WIDE = {"bf16": "bfloat16", "fp16": "float16"}
-_RANK = '"${NODE_RANK:?set it to the number of this node, from 0}"'
-_HEAD = '"${HEAD_ADDR:?set it to the address of node 0}"'
-
-
-@dataclass(slots=True)
-class _Launch:
-    """One pool's command, as it is put together."""
-
-    deployment: Deployment
-    pool: Pool
-    model: str
-    draft: str | None
-    before: list[str] = field(default_factory=list)  # shell lines
-    words: list[str] = field(default_factory=list)  # quoted already; a line each
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def devices(self) -> int:
-        return self.pool.stage_devices * self.pool.pp
-
-    @property
-    def nodes(self) -> int:
-        """The engines want as many devices on each."""
-        least = math.ceil(self.devices / self.pool.devices_per_node)
-        return next(nodes for nodes in range(least, self.devices + 1) if self.devices % nodes == 0)
-
-    def flag(self, name: str, value: object = True, default: object = None) -> None:
-        if value is True:
-            self.words.append(name)
-        elif value is not False and value != default:
-            self.words.append(f"{name} {shlex.quote(str(value))}")
-
-    def lacks(self, **used: object) -> None:
-        """Notes each setting whose value is not the one that the engine will use."""
-        for name, value in used.items():
-            wanted = getattr(self.pool if hasattr(self.pool, name) else self.deployment, name)
-            if wanted != value:
-                instead = "its own choice" if value is None else str(value).lower()
-                self.notes.append(f"{name} {str(wanted).lower()} cannot be set; the engine uses {instead}.")
-
-    def block_size(self, valid: bool) -> int | None:
-        if not valid:
-            self.lacks(block_size=None)
-        return self.deployment.block_size if valid else None
-
-    def kv_dtype(self, **names: str) -> str | None:
-        dtype = self.deployment.kv_dtype
-        if dtype not in (*_WIDE, *names):
-            self.lacks(kv_dtype=None)
-        elif dtype not in (*_WIDE, "fp8"):
-            self.notes.append(f"Only some devices and attention backends take a KV cache in {dtype}.")
-        return names.get(dtype)
-
-    def wide_dtype(self) -> str | None:
-        """The 16-bit format to load in, if the checkpoint has the other."""
-        wanted, stored = self.deployment.weight_dtype, self.deployment.model.checkpoint.dtype
-        return _WIDE.get(wanted) if stored in _WIDE and stored != wanted else None
-
-    def quantization(self, online_fp8: str | None) -> str | None:
-        """The method that quantises while loading. A quantised checkpoint names its own."""
-        deployment, stored = self.deployment, self.deployment.model.checkpoint
-        wanted, activations = deployment.weight_dtype, deployment.activation_dtype
-        if wanted in _WIDE and stored.dtype in _WIDE:
-            return None
-        traits = {
-            f"{activations} activations": activations != ("bf16" if wanted == "int4" else wanted),
-            "static scales": deployment.static_scales,
-            "a quantised vocabulary projection": deployment.quantize_head,
-            "only the experts quantised": deployment.experts_only and not stored.experts_only,
-            "attention quantised too": stored.experts_only and not deployment.experts_only,
-        }
-        special = ", ".join(trait for trait, holds in traits.items() if holds and wanted not in _WIDE)
-        if online_fp8 and wanted == "fp8" and stored.dtype in _WIDE and not special:
-            return online_fp8
-        if wanted != stored.dtype or special:
-            self.notes.append(
-                f"This needs a checkpoint that is {'stored' if wanted in _WIDE else 'pre-quantised'} in "
-                f"{wanted}{special and f' ({special})'}. The one named is in {stored.dtype}; put yours there."
-            )
-        return None
-
-    def drafts(self) -> int:
-        if self.deployment.mtp_tokens and not (self.draft or self.deployment.model.mtp_layers):
-            self.notes.append("The model has no MTP layer, so drafting is off until you add a draft model.")
-            return 0
-        return self.deployment.mtp_tokens
-
-
-def _vllm(launch: _Launch) -> None:
-    deployment, pool, flag = launch.deployment, launch.pool, launch.flag
-    launch.words.append(f"vllm serve {shlex.quote(launch.model)}")
-    flag("--tensor-parallel-size", pool.tp)
-    flag("--pipeline-parallel-size", pool.pp, 1)
-    flag("--data-parallel-size", pool.attention_dp, 1)
-    if deployment.model.moe:  # all or nothing
-        flag("--enable-expert-parallel", pool.ep > 1)
-        launch.lacks(ep=pool.stage_devices if pool.ep > 1 else 1, expert_dp=1)
-    attention = deployment.model.layers[0].attention
-    dcp = 1 if isinstance(attention, Attention) and pool.dcp > pool.tp // attention.kv_heads else pool.dcp
-    flag("--decode-context-parallel-size", dcp, 1)
-    flag("--max-num-batched-tokens", pool.max_batch_tokens)
-    flag("--max-num-seqs", min(pool.max_seqs, pool.max_batch_tokens))  # it refuses more
-    flag("--gpu-memory-utilization", deployment.memory_fraction)
-    flag("--kv-cache-memory-bytes", pool.kv_cache_gib and round(pool.kv_cache_gib * 2**30))
-    flag("--block-size", launch.block_size(deployment.block_size % 16 == 0))
-    flag("--dtype", launch.wide_dtype())
-    flag("--quantization", launch.quantization("fp8_per_tensor"))
-    kv_dtype = launch.kv_dtype(fp8="fp8", fp4="nvfp4", int8="int8_per_token_head", int4="int4_per_token_head")
-    flag("--kv-cache-dtype", kv_dtype)
-    flag("--enforce-eager", not deployment.compile)
-    if drafts := launch.drafts():
-        method = {"method": "draft_model", "model": launch.draft} if launch.draft else {"method": "mtp"}
-        flag("--speculative-config", json.dumps({**method, "num_speculative_tokens": drafts}))
-    if pool.role != "both":
-        role = "kv_producer" if pool.role == "prefill" else "kv_consumer"
-        flag("--kv-transfer-config", json.dumps({"kv_connector": "NixlConnector", "kv_role": role}))
-    if launch.nodes > 1:
-        launch.before.append(f'[ {_RANK} = 0 ] || set -- --headless "$@"')
-        launch.words.append(f'--nnodes {launch.nodes} --node-rank "$NODE_RANK" --master-addr {_HEAD}')
-        if pool.attention_dp > 1:
-            launch.words.append('--data-parallel-address "$HEAD_ADDR"')
-    launch.lacks(dcp=dcp, mlp_tp=pool.tp, head_tp=pool.tp, mixed_steps=True, reserve_output=False)
-
-
-def _sglang(launch: _Launch) -> None:
-    deployment, pool, flag = launch.deployment, launch.pool, launch.flag
-    engines, block = pool.attention_dp, deployment.block_size
-    launch.words += ["python3 -m sglang.launch_server", f"--model-path {shlex.quote(launch.model)}"]
-    flag("--tp-size", pool.stage_devices)
-    flag("--pp-size", pool.pp, 1)
-    flag("--attn-dp-size", engines, 1)
-    flag("--ep-size", pool.ep, 1)
-    flag("--dcp-size", pool.dcp, 1)
-    mlp_tp = 1 if pool.mlp_tp == 1 and deployment.model.moe else pool.stage_devices
-    head_tp = pool.tp if pool.head_tp <= pool.tp else pool.stage_devices
-    flag("--moe-dense-tp-size", mlp_tp, pool.stage_devices)
-    flag("--enable-dp-lm-head", head_tp < pool.stage_devices)
-    flag("--chunked-prefill-size", pool.max_batch_tokens * engines)  # it divides both among the engines
-    flag("--max-running-requests", pool.max_seqs * engines)
-    flag("--mem-fraction-static", deployment.memory_fraction)
-    flag("--page-size", launch.block_size(block.bit_count() == 1 and pool.max_batch_tokens % block == 0))
-    flag("--enable-mixed-chunk", deployment.mixed_steps and pool.role == "both")
-    flag("--dtype", launch.wide_dtype())
-    flag("--quantization", launch.quantization("fp8"))
-    flag("--kv-cache-dtype", launch.kv_dtype(fp8="fp8_e4m3", fp4="nvfp4", int8="int8"))
-    flag("--disable-decode-cuda-graph", not deployment.compile)
-    flag("--disable-prefill-cuda-graph", not deployment.compile)
-    if (drafts := launch.drafts()) and pool.pp > 1 and (launch.draft or pool.role != "prefill"):
-        launch.notes.append("Drafting is off, since SGLang does not take it with this pipeline.")
-    elif drafts:
-        flag("--speculative-algorithm", "STANDALONE" if launch.draft else "EAGLE")
-        flag("--speculative-draft-model-path", launch.draft)
-        flag("--speculative-num-steps", drafts)
-        flag("--speculative-eagle-topk", 1)
-        flag("--speculative-num-draft-tokens", drafts + 1)
-    flag("--disaggregation-mode", pool.role, "both")
-    if launch.nodes > 1:
-        launch.words.append(f"--nnodes {launch.nodes} --node-rank {_RANK}")
-        launch.words.append(f'--dist-init-addr {_HEAD}:"${{HEAD_PORT:-25000}}"')
-    launch.lacks(mlp_tp=mlp_tp, head_tp=head_tp, expert_dp=1, kv_cache_gib=None, reserve_output=False)
-    launch.notes.append("--mem-fraction-static leaves activations out; lower it if memory runs short.")
-    if engines > 1:
-        launch.notes.append(
-            f"Before 1.0, write --dp-size {engines} --enable-dp-attention for --attn-dp-size."
-        )
-
-
-def _trtllm(launch: _Launch) -> None:
-    deployment, pool, flag = launch.deployment, launch.pool, launch.flag
-    wrapper = "trtllm-llmapi-launch " * (launch.nodes > 1)
-    launch.words += [f"{wrapper}trtllm-serve {shlex.quote(launch.model)}", "--backend pytorch"]
-    flag("--tp_size", pool.stage_devices)
-    flag("--pp_size", pool.pp, 1)
-    flag("--ep_size", pool.ep if deployment.model.moe else None)
-    flag("--max_num_tokens", pool.max_batch_tokens)
-    flag("--max_batch_size", min(pool.max_seqs, pool.max_batch_tokens))
-    # Its fraction is of what the weights leave, and ours of the whole device.
-    free_gib = max(1e-9, pool.device.hbm_gib - weight_bytes(deployment, pool) / 2**30)
-    kv_gib = pool.kv_cache_gib or free_gib - pool.device.hbm_gib * (1 - deployment.memory_fraction)
-    cache = {
-        "free_gpu_memory_fraction": round(min(0.99, max(0.01, kv_gib / free_gib)), 3),
-        "tokens_per_block": launch.block_size(deployment.block_size in (16, 32, 64, 128)),
-        "dtype": launch.kv_dtype(fp8="fp8", fp4="nvfp4"),
-    }
-    policy = "GUARANTEED_NO_EVICT" if deployment.reserve_output else "MAX_UTILIZATION"
-    options: dict[str, Any] = {
-        "enable_chunked_prefill": True,
-        "enable_attention_dp": pool.attention_dp > 1,
-        "kv_cache_config": {key: value for key, value in cache.items() if value},
-        "scheduler_config": {"capacity_scheduler_policy": policy},
-        "cuda_graph_config": {"enable_padding": True} if deployment.compile else None,
-    }
-    if dtype := launch.wide_dtype():
-        options["dtype"] = dtype
-    if drafts := launch.drafts():
-        options["speculative_config"] = (
-            {"decoding_type": "DraftTarget", "max_draft_len": drafts, "speculative_model_dir": launch.draft}
-            if launch.draft
-            else {"decoding_type": "MTP", "num_nextn_predict_layers": drafts}
-        )
-    if pool.role != "both":
-        options["cache_transceiver_config"] = {"backend": "DEFAULT"}
-        options["disable_overlap_scheduler"] = pool.role == "prefill"
-    text = shlex.quote(yaml.safe_dump(options, sort_keys=False))
-    launch.before += ["options=$(mktemp)", f'printf %s {text} >"$options"']
-    launch.words.append('--extra_llm_api_options "$options"')
-    launch.quantization(None)
-    tp = 1 if pool.attention_dp > 1 else pool.tp  # attention is split one way or the other
-    launch.lacks(tp=tp, attention_dp=pool.stage_devices // tp, mlp_tp=tp, head_tp=tp)
-    launch.lacks(dcp=1, expert_dp=1, mixed_steps=True)
-    if pool.device.device_class in ("cdna", "ascend"):
-        launch.notes.append(f"TensorRT-LLM runs only on NVIDIA devices, which {pool.device.name} is not.")
+from shardwise.formats.engine_flags import EngineCommand, fill_sglang, fill_trtllm, fill_vllm
+from shardwise.serving.deployment import Deployment
 
 
 class _Engine(NamedTuple):
     title: str
-    build: Callable[[_Launch], None]
+    build: Callable[[EngineCommand], None]
     proxy: str  # what joins prefill to decode
     across_nodes: str
 
@@ -244,20 +20,20 @@ _EACH_NODE = "Run this on each node of a replica, with NODE_RANK (from 0) and HE
 _ENGINES = {
     "vllm": _Engine(
         "vLLM 0.35",
-        _vllm,
+        fill_vllm,
         "a proxy for NixlConnector, and give each replica its own VLLM_NIXL_SIDE_CHANNEL_HOST and _PORT",
         _EACH_NODE,
     ),
     "sglang": _Engine(
         "SGLang 1.0",
-        _sglang,
+        fill_sglang,
         "SGLang's router with --pd-disaggregation, and give each prefill replica its own "
         "--disaggregation-bootstrap-port",
         _EACH_NODE,
     ),
     "trtllm": _Engine(
         "TensorRT-LLM (these flags are not checked against its source)",
-        _trtllm,
+        fill_trtllm,
         "`trtllm-serve disaggregated`, with prefill as its context servers and decode as its generation ones",
         "Across nodes, run this under srun or mpirun, with a task for each device.",
     ),
@@ -270,17 +46,17 @@ def launch_scripts(deployment: Deployment, model: str, draft_model: str | None =
     model, draft = _operand(model), draft and _operand(draft)
     scripts = {}
     for name in _ENGINES:
-        launches, seen = dict[str, _Launch](), Counter[str]()
+        launches, seen = dict[str, EngineCommand](), Counter[str]()
         for pool in deployment.pools:
             seen[pool.role] += 1
             label = pool.role + f"-{seen[pool.role]}" * (seen[pool.role] > 1)
-            launches[label] = _Launch(deployment, pool, model, draft)
+            launches[label] = EngineCommand(deployment, pool, model, draft)
             _ENGINES[name].build(launches[label])
         scripts[f"{name}.sh"] = _script(name, deployment, launches)
     return scripts
 
 
-def _script(name: str, deployment: Deployment, launches: Mapping[str, _Launch]) -> str:
+def _script(name: str, deployment: Deployment, launches: Mapping[str, EngineCommand]) -> str:
     engine, several = _ENGINES[name], len(launches) > 1
     usage = f"sh {name}.sh {('|'.join(launches) + ' ') * several}[extra flags]"
     header = [f"Starts one replica on {engine.title}.", f"Usage: {usage}"]
@@ -308,7 +84,7 @@ def _script(name: str, deployment: Deployment, launches: Mapping[str, _Launch]) 
     return "\n".join([*lines, "*)", f"  echo 'Usage: {usage}' >&2", "  exit 2", "  ;;", "esac", ""])
 
 
-def _command(launch: _Launch, indent: str) -> list[str]:
+def _command(launch: EngineCommand, indent: str) -> list[str]:
     command = "exec " + f" \\\n{indent}  ".join([*launch.words, '"$@"'])
     notes = [_comment(f"Note: {note}", indent) for note in launch.notes]
     return [*notes, *(indent + line for line in (*launch.before, command))]

@@ -169,9 +169,8 @@ def _hashes(column: _Column, rows: list[int], inputs: list[int], hash_tokens: in
     number = cache(lambda text: int(text.removesuffix(".0")))
     hashes = column.read(rows, parse, "a list of whole numbers")
     for row, each in zip(rows, hashes, strict=True):
-        if (
-            each and abs(len(each) * hash_tokens - inputs[row]) >= hash_tokens
-        ):  # the last block may be partial
+        # The last block may be partial.
+        if each and abs(len(each) * hash_tokens - inputs[row]) >= hash_tokens:
             raise InputError(
                 f"{column.path}, {column.table.place(row)}: {len(each):,} hashes for {inputs[row]:,} input "
                 f"tokens do not fit blocks of {hash_tokens:,}; give the trace's block size as --hash-tokens."

@@ -1,13 +1,4 @@
-"""Timing a vision tower alone, on each rank that `launch` starts.
-
-    time_tower(payload: TowerTask, device: torch.device, report: Callable[[float], None]) -> TowerTiming
-
-`launch` knows it as `TIME_TOWER`. A `TowerTiming` has `step_time_s`, `times_s` and `allocated_bytes`.
-The payloads come from `calibration.vision_probes`, which needs no PyTorch:
-
-    vision_probes(config: Mapping[str, Any], settings: Mapping[str, Any], device: Device) -> list[VisionProbe]
-    language_config(config: Mapping[str, Any]) -> dict[str, Any]
-"""
+"""Timing a vision tower alone, on each of a probe's ranks. `calibration.vision_probes` makes the tasks."""
 
 import copy
 import time
@@ -25,7 +16,6 @@ from transformers import AutoConfig, AutoModel
 from shardwise.calibration.vision_probes import TowerTask
 from shardwise.runtime.peak_memory import peak_memory
 
-TIME_TOWER = f"{__name__}:time_tower"
 _MERGERS = ("merger", "projector")  # in the names of the weights that train in a frozen tower
 
 

@@ -44,8 +44,7 @@ def simulate_cast(
         cause = serving_cast.in_cast_terms(str(error))
         raise InputError(f"{instance_config_path} with {common_config_path}: {cause}") from None
     deployment, replicas = prepared.deployment, prepared.replicas
-    roles = [pool.role for pool in deployment.pools for _ in range(pool.replicas)]
-    timeline = Timeline(roles) if enable_profiling else None
+    timeline = Timeline(deployment.replica_roles) if enable_profiling else None
     run = simulate_with_curves if curves else simulate
     simulation = run(deployment, replicas, prepared.workload, {}, timeline.watch if timeline else None)
 

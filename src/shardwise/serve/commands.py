@@ -69,9 +69,7 @@ def simulate(
     )
     deployment = ready.deployment
 
-    recorder = (
-        Timeline([pool.role for pool in deployment.pools for _ in range(pool.replicas)]) if timeline else None
-    )
+    recorder = Timeline(deployment.replica_roles) if timeline else None
     result = (simulate_with_curves if curves else simulate_load)(
         deployment, ready.replicas, ready.workload, merged, recorder.watch if recorder else None, progress
     )

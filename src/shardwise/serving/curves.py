@@ -65,7 +65,7 @@ class _Peaks:
     """Of KV use, in intervals that double in width as the run outgrows them."""
 
     def __init__(self, deployment: Deployment, also: Watch | None) -> None:
-        self._roles = [pool.role for pool in deployment.pools for _ in range(pool.replicas)]
+        self._roles = deployment.replica_roles
         self._also = also
         self.by_role: dict[str, list[float]] = {role: [0.0] * _INTERVALS for role in self._roles}
         self.width_s = 1e-6

@@ -87,6 +87,15 @@ class Deployment:
         return self.pools[0].role != "both"
 
     @property
+    def mode(self) -> str:
+        return "disaggregated" if self.disaggregated else "aggregated"
+
+    @property
+    def replica_roles(self) -> list[Role]:
+        """Each replica's, as a simulation numbers them: over all pools."""
+        return [pool.role for pool in self.pools for _ in range(pool.replicas)]
+
+    @property
     def devices(self) -> int:
         return sum(pool.devices for pool in self.pools)
 

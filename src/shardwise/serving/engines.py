@@ -13,9 +13,7 @@ class Preset:
     block_size: int
     memory_fraction: float
     mixed_steps: bool = True  # else a step that prefills does nothing else
-    reserve_output: bool = (
-        False  # a request takes blocks for its whole output at once, and is never preempted
-    )
+    reserve_output: bool = False  # a request takes blocks for all its output at once, and is not preempted
 
     def limits_on(self, hbm_gib: float) -> tuple[int, int]:
         return next((tokens, seqs) for least_gib, tokens, seqs in self.limits if hbm_gib >= least_gib)

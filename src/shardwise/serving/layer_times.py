@@ -61,9 +61,8 @@ class LayerTimes:
                     yield self._price(operator, operator.kernel, count)
             yield self._reduce("attention_all_reduce", size_bytes, pool.tp, count)
             if isinstance(layer.attention, Attention) and layer.attention.qk_norm == "full":
-                yield self._reduce(
-                    "qk_norm_all_reduce", 8 * tokens, pool.tp, count
-                )  # a norm over all ranks' heads
+                # This norm is over all ranks' heads.
+                yield self._reduce("qk_norm_all_reduce", 8 * tokens, pool.tp, count)
             if not isinstance(layer.mlp, Moe):
                 yield self._reduce("mlp_all_reduce", 2 * cut.seq_len * model.hidden, pool.mlp_tp, count)
                 yield self._regroup("mlp_all_gather", size_bytes, pool.mlp_tp, count)

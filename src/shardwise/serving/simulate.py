@@ -175,7 +175,7 @@ def simulate(
     result = Simulation(
         model=deployment.model.name,
         engine=deployment.engine,
-        mode="disaggregated" if deployment.disaggregated else "aggregated",
+        mode=deployment.mode,
         devices=deployment.devices,
         weight_dtype=deployment.weight_dtype,
         kv_dtype=deployment.kv_dtype,

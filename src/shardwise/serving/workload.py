@@ -11,12 +11,10 @@ class Workload:
     input_tokens: Sequence[int]
     output_tokens: Sequence[int]
     arrivals_s: Sequence[float]  # ascending from 0; all 0 in a closed loop, and for offline and static loads
-    concurrency: int | None = (
-        None  # a closed loop: each request after the first so many follows one that ends
-    )
-    hashes: Sequence[tuple[int, ...]] | None = (
-        None  # of each prompt's blocks; a hash stands for all before it too
-    )
+    # In a closed loop, each request after the first so many follows one that ends.
+    concurrency: int | None = None
+    # Of each prompt's blocks; a hash stands for all before it too.
+    hashes: Sequence[tuple[int, ...]] | None = None
     hash_tokens: int = 512
     prefix_hit_rate: float = 0.0
     notes: tuple[str, ...] = ()

@@ -34,7 +34,6 @@ _TERMS = {
     "max_batch_tokens": "max_tokens_budget",
     "weight_dtype": "quantize_linear_action",
     "--num-requests": "num_requests",
-    "give your own --mtp-acceptance": "these files cannot set that chance",
 }
 _TERM = re.compile(rf"(?<!\S)({'|'.join(_TERMS)})(?=[,.]?(?:\s|$))")
 

@@ -1,1 +1,3 @@
 """Memory features for any PyTorch model."""
+
+__all__: list[str] = []

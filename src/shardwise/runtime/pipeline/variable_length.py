@@ -9,14 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.errors import InputError
+from shardwise.runtime.features.loss_weights import IGNORED
 from shardwise.runtime.pipeline.internals import read_schedule
 from shardwise.runtime.pipeline.order import program, stage_ranks
 from shardwise.runtime.pipeline.passes import Batch, Passes, Place
 from shardwise.runtime.pipeline.shapes import Shapes, Tensors, as_tensors, decode, encode, shapes_of
 from shardwise.runtime.pipeline.sharding import reduced_once
 from shardwise.runtime.pipeline.wire import Wire
-
-_IGNORED = -100
 
 
 class VariableLengthPipeline:
@@ -91,7 +90,7 @@ class VariableLengthPipeline:
         elif targets is None:
             raise InputError("The rank that holds the last stage needs targets or tokens.")
         elif all(isinstance(each, Tensor) and not each.is_floating_point() for each in targets):
-            counts = torch.stack([(each.long() != _IGNORED).sum() for each in targets]).tolist()
+            counts = torch.stack([(each.long() != IGNORED).sum() for each in targets]).tolist()
         else:
             raise InputError("Tokens can be counted only in targets that are integer tensors; give tokens.")
         if not all(0 <= each < math.inf for each in counts):

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from shardwise.hardware.device import MAX_DEVICES
 from shardwise.serving.deployment import Dtype
-from shardwise.serving.settings import ServeSettings
+from shardwise.serving.settings import ServeSettings, TargetSettings
 from shardwise.serving.workload import Workload
 from shardwise.validation import Amount, Items, Size, Word
 
@@ -54,6 +54,15 @@ class Targets:
     ttft_s: float = math.inf
     tpot_s: float = math.inf
     share: float = 0.9  # of requests that must meet each
+
+    def as_settings(self) -> TargetSettings:
+        """Those that are set, as a simulation takes them."""
+        settings = TargetSettings()
+        if self.ttft_s < math.inf:
+            settings["ttft_ms"] = 1e3 * self.ttft_s
+        if self.tpot_s < math.inf:
+            settings["tpot_ms"] = 1e3 * self.tpot_s
+        return settings
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

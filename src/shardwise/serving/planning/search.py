@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from shardwise.serving.planning.goal import Targets
 from shardwise.serving.planning.space import Candidate, Space
 from shardwise.serving.planning.trials import Threshold, Trial, Verdict
-from shardwise.serving.settings import MAX_ENGINES, TargetSettings
+from shardwise.serving.settings import MAX_ENGINES
 from shardwise.serving.simulate import Simulation
 
 Map = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]  # the built-in, or a pool's
@@ -42,16 +42,12 @@ class Search:
 
     def trial(self, candidate: Candidate) -> Trial:
         settings, targets = candidate.settings, self.targets
-        bill = TargetSettings()
+        bill = targets.as_settings()
         if self.prices:
             bill["price_per_device_hour"] = self.prices[settings["device"]]
             bill["prefill_price_per_device_hour"] = self.prices[
                 settings.get("prefill_device", settings["device"])
             ]
-        if targets.ttft_s < math.inf:
-            bill["ttft_ms"] = 1e3 * targets.ttft_s
-        if targets.tpot_s < math.inf:
-            bill["tpot_ms"] = 1e3 * targets.tpot_s
         return Trial(
             deployment=self.space.deployment(settings),
             calibration=self.space.calibration,

@@ -18,10 +18,10 @@ _TAIL_REQUESTS = 100  # a trial has at least so many beyond the percentile
 MOST_AT_ONCE = 100_000  # requests in a deployment
 _MOST_REQUESTS = 3 * MOST_AT_ONCE
 _WAIT_SHARE = 0.02  # of a trial's length: a queue that has grown past this would go on growing
-_PRECISION = 1.025
+_PRECISION = 1.025  # the ratio of the two rates that bracket a threshold
 _LOWEST_SHARE = 1 / 200  # of the steady state's rate, below which a candidate is given up
-_SPARE = 0.96
-_FULL = 0.95
+_SPARE = 0.96  # the most strain that a confirmed rate may have
+_FULL = 0.95  # the peak use of KV memory above which a queue is blamed on it
 
 
 class Verdict(NamedTuple):
@@ -48,7 +48,7 @@ class Trial:
     calibration: Calibration
     traffic: Traffic
     targets: Targets
-    bill: TargetSettings
+    bill: TargetSettings  # the targets and prices that its simulations report against
     guess: float  # of the highest rate
     e2e_s: float
     prefill_binds: bool  # in the steady state

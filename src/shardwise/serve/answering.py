@@ -1,0 +1,159 @@
+"""Which question a plan's settings ask, and a search's answer to it, or why it has none."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardwise.errors import InputError
+from shardwise.formats.load import workload_from
+from shardwise.formats.traffic import closed_loop, is_paced
+from shardwise.serving.curves import simulate_with_curves
+from shardwise.serving.planning.closed_loops import front, under_load
+from shardwise.serving.planning.least_cost import least_cost
+from shardwise.serving.planning.most_traffic import most_traffic
+from shardwise.serving.planning.result import Plan, Planned, Question
+from shardwise.serving.planning.search import Answer, Search
+from shardwise.serving.planning.space import Candidate
+from shardwise.serving.planning.trials import MOST_AT_ONCE
+from shardwise.serving.settings import MAX_ENGINES, LoadSettings
+from shardwise.serving.simulate import replicas_of
+
+_LIMITS = ("max_batch_tokens", "max_seqs")
+
+
+def answer_question(search: Search, given: Mapping[str, Any], load: LoadSettings) -> Plan:
+    space, question = search.space, _question(given, load)
+    if not space.sides() and space.pins.keys() & {"tp", "pp", "ep", "attention_dp", "dcp", "replicas"}:
+        raise InputError(
+            next(iter(space.refusals), f"The pinned layout needs more than --devices {space.devices}.")
+        )
+    rate = given.get("request_rate") or (
+        workload_from(load).request_rate if question == "least_cost" else None
+    )
+    if question == "least_cost" and not rate:
+        raise InputError("The trace's requests all come at once; give --request-rate or --devices.")
+    candidates = search.candidates(rate)
+    if question in ("most_traffic", "least_cost") and candidates:
+        _check_size(candidates[0], rate)
+    if question == "most_traffic":
+        answers = most_traffic(search, candidates)
+    elif question == "least_cost":
+        answers = least_cost(search, candidates, rate or 0)
+    else:
+        answers = (
+            front(search, partial(closed_loop, load))
+            if question == "pareto_front"
+            else under_load(search, workload_from(load))
+        )
+    result = Plan(
+        question=question,
+        percentile=100 * search.targets.share,
+        plans=tuple(
+            _planned(search, each)
+            for each in (answers if question == "pareto_front" else answers[: search.top])
+        ),
+        deployments_considered=len(candidates),
+        needed_request_rate=rate,
+        disaggregation=_verdict_on_modes(search, question, answers),
+        notes=answers[0].simulation.notes if answers else (),
+    )
+    return result if answers else _explained(search, result, rate)
+
+
+def with_curves(search: Search, result: Plan, load: LoadSettings) -> Plan:
+    """The first plan is simulated again, since a search keeps no requests."""
+    best, space = result.plans[0], search.space
+    if result.question == "pareto_front":
+        workload = closed_loop(load, best.concurrency or 1)
+    else:
+        result = replace(
+            result, _front=tuple(_planned(search, each) for each in front(search, partial(closed_loop, load)))
+        )
+        paced = result.question != "given_load"
+        workload = (
+            space.traffic.at(best.request_rate, best.simulation.requests) if paced else workload_from(load)
+        )
+    deployment, targets = space.deployment(best.deployment), search.targets.as_settings()
+    again = simulate_with_curves(deployment, replicas_of(deployment, space.calibration), workload, targets)
+    return replace(result, _curves=again._curves)
+
+
+def _check_size(best: Candidate, rate: float | None) -> None:
+    if (at_once := (rate or best.rate) * best.e2e_s) > MOST_AT_ONCE:
+        raise InputError(
+            f"About {at_once:,.0f} requests would be in flight, and the limit is {MOST_AT_ONCE:,}; "
+            "plan a part of the traffic or of the devices, and repeat that deployment."
+        )
+
+
+def _question(given: Mapping[str, Any], load: LoadSettings) -> Question:
+    if not is_paced(load):
+        return "given_load"
+    if "request_rate" in given or "devices" not in given:
+        return "least_cost"
+    return "most_traffic" if given.keys() & {"ttft_ms", "tpot_ms"} else "pareto_front"
+
+
+def _planned(search: Search, answer: Answer) -> Planned:
+    settings = answer.candidate.settings
+    deployment = search.space.deployment(settings)
+    sides = zip(deployment.pools, ("prefill_", "") if deployment.disaggregated else ("",), strict=True)
+    limits = {f"{side}{name}": getattr(pool, name) for pool, side in sides for name in _LIMITS}
+    return Planned(
+        deployment={"engine": deployment.engine, **settings, **limits},
+        request_rate=answer.rate,
+        concurrency=answer.concurrency,
+        limited_by=answer.limit,
+        cost_per_hour=search.cost(answer.candidate) if search.prices else None,
+        simulation=answer.simulation,
+    )
+
+
+def _verdict_on_modes(search: Search, question: Question, answers: Sequence[Answer]) -> str | None:
+    if len(search.space.modes) < 2 or not answers or question == "pareto_front":
+        return None
+    best = answers[0]
+    pays = split = best.simulation.mode == "disaggregated"
+    other = next((each for each in answers if each.simulation.mode != best.simulation.mode), None)
+    if other is None:
+        detail = f"no {'aggregated' if split else 'disaggregated'} deployment that was tried does as well"
+    elif question == "least_cost":
+        more = search.cost(other.candidate) / search.cost(best.candidate) - 1
+        pays = split and more > 0
+        detail = (
+            f"the best {other.simulation.mode} deployment costs {f'{more:.0%} more' if more else 'the same'}"
+        )
+    else:
+        detail = f"the best {other.simulation.mode} deployment serves {1 - other.rate / best.rate:.0%} less"
+    return f"Disaggregation {'pays' if pays else 'does not pay'}: {detail}."
+
+
+def _explained(search: Search, result: Plan, rate: float | None) -> Plan:
+    """Which target fails, and the best that can be had."""
+    quickest, targets = list(search.quickest()), search.targets
+    if not quickest:
+        return replace(result, reason=next(reversed(search.space.refusals), "No layout fits these devices."))
+    (first, by_ttft), (second, by_tpot) = quickest
+    figures = (("TTFT", by_ttft.ttft_s, targets.ttft_s), ("TPOT", by_tpot.tpot_s, targets.tpot_s))
+    failed = [
+        f"The {name} target of {1e3 * target_s:g} ms fails: the best that can be had is "
+        f"{1e3 * best_s:.1f} ms, for one request at a time."
+        for name, best_s, target_s in figures
+        if best_s > target_s
+    ]
+    closest = list({each.candidate.shape: each for each in (first, second)}.values())
+    if not failed and rate and search.space.devices and (most := most_traffic(search, search.candidates())):
+        if most[0].rate >= rate:
+            return replace(result, plans=(_planned(search, most[0]),), notes=most[0].simulation.notes)
+        failed, closest = (
+            [f"With a safe margin, the devices serve {most[0].rate:.3g} requests/s, not {rate:g}."],
+            most[:1],
+        )
+    if not failed and rate and not search.space.devices and not result.deployments_considered:
+        failed, closest = [f"{rate:,g} requests/s need more than {MAX_ENGINES:,} devices, the limit."], []
+    reason = " ".join(failed) or (
+        f"None that was tried holds under this load. For one request at a time, the best TTFT is "
+        f"{1e3 * by_ttft.ttft_s:.1f} ms and the best TPOT {1e3 * by_tpot.tpot_s:.1f} ms."
+    )
+    return replace(result, reason=reason, closest=tuple(_planned(search, each) for each in closest))
