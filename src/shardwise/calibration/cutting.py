@@ -23,22 +23,9 @@ _UNNEEDED = ("bos_token_id", "eos_token_id", "pad_token_id")  # which a smaller 
 # From mild to severe. Width goes last, since it sets the shapes of the kernels.
 _LADDER = (
     *(("vocab", 2**15), ("seq_len", 4096), ("experts", 16), ("seq_len", 2048), ("seq_len", 1024)),
-    *(
-        ("vocab", 2**13),
-        ("seq_len", 512),
-        ("seq_len", 256),
-        ("narrowing", 2),
-        ("vocab", 2**12),
-        ("narrowing", 4),
-    ),
-    *(
-        ("seq_len", 128),
-        ("narrowing", 8),
-        ("vocab", 2**10),
-        ("narrowing", 16),
-        ("seq_len", 64),
-        ("narrowing", 32),
-    ),
+    *(("vocab", 2**13), ("seq_len", 512), ("seq_len", 256), ("narrowing", 2), ("vocab", 2**12)),
+    *(("narrowing", 4), ("seq_len", 128), ("narrowing", 8), ("vocab", 2**10), ("narrowing", 16)),
+    *(("seq_len", 64), ("narrowing", 32)),
 )
 
 

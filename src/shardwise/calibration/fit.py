@@ -70,9 +70,8 @@ class Fit:
             [FIELDS[name].metadata["doubt"] * shares[scope.split("/")[0]] for name, scope in self._columns]
         )
         self._offsets = self._probed_at = np.zeros(len(self._columns))
-        self._shares = np.zeros(
-            self._chains.shape[:2]
-        )  # of a prediction that each constant makes, with its sign
+        # The share of a prediction that each constant makes, with its sign.
+        self._shares = np.zeros(self._chains.shape[:2])
         self._room = np.full(self._chains.shape[:2], np.inf)  # to its physical limit
         self.misses = misses(start, observations)
 

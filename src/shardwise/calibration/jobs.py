@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardwise.calibration.fit import Observation
+from shardwise.calibration.pairs import memory_key
 from shardwise.calibration.rows import Predicted
 from shardwise.calibration.serving_runs import FIGURES, ServingRun, predict_serving
 from shardwise.calibration.serving_steps import serving_observations
@@ -31,10 +32,7 @@ class Runs:
 
 
 def _training_misses(run: TrainingRun, predicted: Predicted) -> Misses:
-    names = {
-        "step_time_s": "step_time_s",
-        "peak_memory_gib": f"{run.measured.get('memory_kind', 'allocated')}_gib",
-    }
+    names = {"step_time_s": "step_time_s", "peak_memory_gib": memory_key(run.measured)}
     measured: Mapping[str, Any] = run.measured
     return {
         name: math.log(predicted[key] / measured[name]) for name, key in names.items() if name in measured

@@ -12,12 +12,16 @@ class Pair(NamedTuple):
     predicted: float
 
 
+def memory_key(measured: Mapping[str, Any]) -> str:
+    """The predicted figure that a run's `peak_memory_gib` is held against."""
+    return f"{measured.get('memory_kind', 'allocated')}_gib"
+
+
 def pairs_of(
     source: str, name: str, measured: Mapping[str, Any], predicted: Mapping[str, float]
 ) -> Iterator[Pair]:
     """Each figure of a run that was both measured and predicted."""
-    memory = f"{measured.get('memory_kind', 'allocated')}_gib"
     for kind, value in measured.items():
-        key = memory if kind == "peak_memory_gib" else kind
+        key = memory_key(measured) if kind == "peak_memory_gib" else kind
         if key in predicted and not isinstance(value, bool):
             yield Pair(kind, source, name, value, predicted[key])

@@ -116,10 +116,8 @@ def _fit_runs(state: _Progress, job: Runs, labelled: Sequence[tuple[Any, dict[st
         return trust.local_evidence(earlier, trials) if state.local else trust.pooled_evidence(trials)
 
     # A left-out prediction's range, too, comes from the other folds alone.
-    others, (figure, low, high) = (
-        {fold: evidence([each for each in trials if each.fold != fold]) for fold in without},
-        job.ranged,
-    )
+    others = {fold: evidence([each for each in trials if each.fold != fold]) for fold in without}
+    figure, low, high = job.ranged
     for trial, predicted in zip(trials, predictions, strict=True):
         spread = 1 + others[trial.fold].spread_for(trial.stack, trial.device)
         predicted |= {low: predicted[figure] / spread, high: predicted[figure] * spread}

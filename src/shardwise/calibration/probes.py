@@ -104,10 +104,8 @@ def choose(bench: Bench, listed: Path | None = None) -> tuple[list[Probe], list[
     base = bench.probe("", cut, {})
     probes = [replace(base, name=name, shapes=shapes) for name, shapes in sweep_shapes(base.job, base.layout)]
     if not bench.sweeps:
-        probes, wishes = (
-            [],
-            chain(((each.name, "only our own trainer runs sweeps.") for each in probes), wishes),
-        )
+        wishes = chain([(each.name, "only our own trainer runs sweeps.") for each in probes], wishes)
+        probes = []
     dropped, seen = [], dict[tuple[Job, Layout], str]()
     for name, wish in wishes:
         if isinstance(wish, str):

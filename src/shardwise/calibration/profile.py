@@ -1,4 +1,4 @@
-"""Fitting the constants to probes, and what a profile reports."""
+"""Fitting the constants to what the probes measured."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What calibrating reports."""
+"""What calibrating and profiling report."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -25,10 +25,9 @@ class Calibrated:
     figures: tuple[Figure, ...]
     unpinned: tuple[str, ...]  # constants that the data touched, but could not pin down
     notes: tuple[str, ...]
-    held_out: Mapping[str, Sequence[Mapping[str, Any]]] = field(
-        repr=False
-    )  # runs' rows with those predictions
-    pairs: tuple[Pair, ...] = field(default=(), repr=False)  # runs' measurements beside those
+    # By job, the runs' rows with their left-out predictions.
+    held_out: Mapping[str, Sequence[Mapping[str, Any]]] = field(repr=False)
+    pairs: tuple[Pair, ...] = field(default=(), repr=False)  # their measurements beside those predictions
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -19,14 +19,8 @@ Cell = str | float | bool | None
 Predicted = Mapping[str, float]
 
 LABELS = ("id", "source", "sweep", "note", "model")
-_TEXT = (
-    "device",
-    "prefill_device",
-    "engine_version",
-    "stage_layers",
-    "source",
-    "model",
-)  # where a point is no decimal point
+# The columns in which a point is no decimal point.
+_TEXT = ("device", "prefill_device", "engine_version", "stage_layers", "source", "model")
 
 
 class Sourced(Protocol):

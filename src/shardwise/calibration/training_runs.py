@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from shardwise.calibration.pairs import memory_key
 from shardwise.calibration.rows import LABELS, Comparison, Predicted, Rows, average, compare
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError
@@ -126,10 +127,7 @@ def _errors(source: str, runs: Sequence[tuple[TrainingRun, Predicted]]) -> Train
             each["step_time_low_s"] <= time_s <= each["step_time_high_s"] for time_s, each in timed
         ),
         memory_error=average(
-            abs(
-                each[f"{run.measured.get('memory_kind', 'allocated')}_gib"] / run.measured["peak_memory_gib"]
-                - 1
-            )
+            abs(each[memory_key(run.measured)] / run.measured["peak_memory_gib"] - 1)
             for run, each in runs
             if "peak_memory_gib" in run.measured
         ),

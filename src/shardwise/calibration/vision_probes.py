@@ -1,10 +1,7 @@
 """Probing the two parts of a vision-language model apart. Nothing here needs PyTorch.
 
-    vision_probes(config: Mapping[str, Any], settings: Mapping[str, Any], device: Device) -> list[VisionProbe]
-    language_config(config: Mapping[str, Any]) -> dict[str, Any]
-
-A `VisionProbe` has `name`, `config`, `settings` and `payload`. Its row in a table of runs is `settings`,
-with `model` (the saved `config`), `device`, `devices`, and what `runtime.vision_probe.time_tower` measures.
+A probe's row in a table of runs is its `settings`, with `model` (the saved `config`), `device`, `devices`,
+and what `runtime.vision_probe.time_tower` measures.
 """
 
 import math
@@ -15,8 +12,7 @@ from typing import Any
 from shardwise.hardware.device import Device
 from shardwise.models.architecture import Tower
 from shardwise.models.config_keys import Keys
-from shardwise.models.huggingface import language_config as language_config
-from shardwise.models.huggingface import model_from_config
+from shardwise.models.huggingface import language_config, model_from_config
 from shardwise.models.tower import image_grid, sequences, tower_flops
 from shardwise.models.tower_configs import VISION_FAMILIES, vision_keys
 from shardwise.training.frameworks import FRAMEWORKS
@@ -32,9 +28,8 @@ class TowerTask:
 
     config: Mapping[str, Any]  # of the whole model, for transformers
     pixels: tuple[int, ...]  # the shape of the input
-    grids: tuple[
-        tuple[int, int, int], ...
-    ]  # each image's frames, rows and columns of patches; none for tiles
+    # Each image's frames, rows and columns of patches; none for tiles.
+    grids: tuple[tuple[int, int, int], ...]
     precision: str
     attention: str = "flash"
     frozen: bool = False

@@ -39,7 +39,7 @@ def calibrate(
     """
     from shardwise import calibrating
     from shardwise.cli.output import emit
-    from shardwise.report.tables import calibration_report
+    from shardwise.report.calibration import calibration_report
 
     result = calibrating.calibrate(
         files,

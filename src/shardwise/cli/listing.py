@@ -26,7 +26,7 @@ def devices(json: Json = False) -> None:
     """
     from shardwise import catalogues
     from shardwise.cli.output import emit
-    from shardwise.report.tables import devices_report
+    from shardwise.report.catalogues import devices_report
 
     rows = catalogues.devices()
     emit(lambda: devices_report(rows), (lambda: {"devices": rows}) if json else None)
@@ -41,7 +41,7 @@ def models(json: Json = False) -> None:
     """
     from shardwise import catalogues
     from shardwise.cli.output import emit
-    from shardwise.report.tables import models_report
+    from shardwise.report.catalogues import models_report
 
     rows = catalogues.models()
     emit(lambda: models_report(rows), (lambda: {"models": rows}) if json else None)

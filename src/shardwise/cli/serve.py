@@ -157,7 +157,7 @@ def compare(
     """
     from shardwise import serve
     from shardwise.cli.output import emit
-    from shardwise.report.tables import serving_comparison_report
+    from shardwise.report.comparison import serving_comparison_report
 
     result = serve.compare(runs, models=models, output=output, calibration=calibration)
     emit(lambda: serving_comparison_report(result), result.to_dict if json else None, html)

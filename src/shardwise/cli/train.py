@@ -1,6 +1,5 @@
 """`shardwise train`."""
 
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -183,15 +182,16 @@ def compare(
     """
     from shardwise import train
     from shardwise.cli.output import emit
-    from shardwise.report.tables import training_comparison_report
+    from shardwise.report.comparison import training_comparison_report
 
     result = train.compare(runs, models=models, output=output, calibration=calibration)
     emit(lambda: training_comparison_report(result), result.to_dict if json else None, html)
 
 
 def _speaks() -> bool:
-    """Under torchrun, only the first rank does."""
-    return os.environ.get("RANK", "0") == "0"
+    from shardwise.hardware.local import is_first_rank
+
+    return is_first_rank()
 
 
 def _show_probe(probe: "ProbeResult", number: int, total: int) -> None:

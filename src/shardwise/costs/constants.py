@@ -36,9 +36,7 @@ class Constants:
     attention_floor_s: float = _constant(1.2e-5, "device", 0.5)
     attention_fill: float = _constant(1e4, "device", 0.7)  # queries' worth of idle cores
     attention_ramp: float = _constant(200, "device", 0.7)  # keys' worth of time to start a row of tiles
-    narrow_heads: float = _constant(
-        0.4, "device", 0.6, 1
-    )  # share of a wide head's time that a narrow one keeps
+    narrow_heads: float = _constant(0.4, "device", 0.6, 1)  # share of a wide head's time left to a narrow one
     attention_backward: float = _constant(2.7, "device", 0.1)  # backward time over forward time
     decode_efficiency: float = _constant(0.85, "device", 0.15, 1)  # share of the memory's rate in reading KV
     decode_floor_s: float = _constant(1.1e-5, "device", 0.5)  # the shortest attention over a KV cache
@@ -109,9 +107,7 @@ class Constants:
     engine_ageing: float = _constant(0.3, "common", 0.6)  # growth of host times for each year of age
     expert_evenness: float = _constant(1, "common", 0.8)  # gamma shape of the experts' popularity
     latent_efficiency: float = _constant(0.7, "common", 0.3, 1)  # MLA's decode kernel against plain attention
-    dispatch_latency_s: float = _constant(
-        2e-5, "common", 0.7
-    )  # to sort and signal, around each expert exchange
+    dispatch_latency_s: float = _constant(2e-5, "common", 0.7)  # to sort and signal, at each expert exchange
 
     # Memory beyond the tensors.
     cache_share: float = _constant(0.1, "stack", 0.5)  # freed blocks kept, over the activations' peak

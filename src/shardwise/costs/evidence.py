@@ -17,9 +17,8 @@ class Evidence:
     spreads: Mapping[str, float] = field(default_factory=dict)  # of each pair that has runs
     tie: float = 0.03  # layouts of one job that are closer than this are as likely as not to swap places
     memory_margin: float = 0.05  # share of a device's memory that a plan leaves free
-    memory_margins: Mapping[str, float] = field(
-        default_factory=dict
-    )  # of each stack whose memory was measured
+    # The same, for each stack whose memory was measured.
+    memory_margins: Mapping[str, float] = field(default_factory=dict)
     largest: Mapping[str, float] = field(default_factory=dict)  # measured value of each size
     kinds: Mapping[str, Sequence[str]] = field(default_factory=dict)  # measured values of each choice
 

@@ -1,4 +1,4 @@
-"""The machine at hand as a device, found without PyTorch."""
+"""The machine at hand as a device, and this process's place on it, found without PyTorch."""
 
 import os
 import shutil
@@ -14,12 +14,7 @@ LOCAL = "local"
 # Round figures that no core beats. They stay the same from call to call, and a calibration corrects them.
 _CPU_GHZ, _CORE_GB_PER_S = 4, 40
 _FLOPS_A_CYCLE = {"avx512f": 64, "avx2": 32, "": 32}
-_BF16_GAIN = {
-    "amx_bf16": 16,
-    "avx512_bf16": 2,
-    "bf16": 2,
-    "": 1 / 16,
-}  # without one of these, bf16 is emulated
+_BF16_GAIN = {"amx_bf16": 16, "avx512_bf16": 2, "bf16": 2, "": 1 / 16}  # with no such flag, it is emulated
 
 
 def local_device(known: Iterable[Device]) -> Device:
@@ -70,6 +65,15 @@ def cpu_device() -> Device:
         host_link_gb_per_s=_CORE_GB_PER_S / 2,
         devices_per_node=cpu_ranks(),
     )
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_first_rank() -> bool:
+    """Of torchrun's ranks, only the first prints and saves. A process on its own counts as the first."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _threads() -> int:

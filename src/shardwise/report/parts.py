@@ -109,3 +109,7 @@ def figure(number: float) -> str:
 
 def ranged(value: float, low: float, high: float, unit: str) -> str:
     return f"{figure(value)} {unit} (80% range {figure(low)} to {figure(high)})"
+
+
+def percent(value: float | None) -> str:
+    return "" if value is None else f"{value:.1%}"

@@ -53,7 +53,7 @@ def plan_report(plan: Plan) -> Iterator[Block]:
     yield parts.charts(lambda: [candidates_chart(plan), memory_chart(best), *_pipeline(best)])
     yield Heading("The winner")
     yield from _details(best)
-    yield from parts.notes(tuple(dict.fromkeys((*best.notes, *plan.notes))))
+    yield from parts.notes((*best.notes, *plan.notes))
 
 
 def _step(result: Estimate) -> str:

@@ -15,7 +15,7 @@ from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError, RunError, flag
 from shardwise.formats.megatron import Script
 from shardwise.hardware.catalogue import device_at_hand, load_device
-from shardwise.hardware.local import LOCAL
+from shardwise.hardware.local import LOCAL, under_torchrun
 from shardwise.models.huggingface import language_config, model_from_config
 from shardwise.train.inputs import Inputs
 from shardwise.train.running import require_torch
@@ -48,9 +48,9 @@ def set_up(
     settings = inputs.under(cast(Settings, given))
     settings = cast(Settings, {"devices": ranks, "global_batch": 1, **settings})
     target = resolve_job(inputs.model, inputs.device(given.get("device")), settings)
-    if not _under_torchrun() and "probe_devices" not in measuring:
+    if not under_torchrun() and "probe_devices" not in measuring:
         ranks = min(ranks, settings["devices"])
-    node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if _under_torchrun() else 0
+    node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if under_torchrun() else 0
     cluster = replace(target.cluster, devices=ranks, devices_per_node=node or target.cluster.devices_per_node)
     job, notes = replace(target, cluster=cluster), []
     repeats, limit_s = measuring.get("repeats", _REPEATS), measuring.get("timeout_s", _TIMEOUT_S)
@@ -87,7 +87,7 @@ def set_up(
             f"The probes run on our own trainer, so they fit the devices and the network, "
             f"not {job.framework.name}'s own overheads."
             + " --from with --launch fits those too."
-            * (job.framework.name in ("megatron", "mindspeed"))
+            * job.framework.takes_flags
         )
         job = replace(job, framework=FRAMEWORKS["torchtitan"])
         pins = {name: value for name, value in pins.items() if name not in ("zero", "grad_dtype", "cp_mode")}
@@ -118,12 +118,8 @@ def _one_cluster(options: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 def _at_hand() -> int:
-    if _under_torchrun():
+    if under_torchrun():
         return int(os.environ["WORLD_SIZE"])
     local = load_device(LOCAL)
     return local.devices_per_node if local.is_accelerator else min(local.devices_per_node, _MOST_CPU_RANKS)

@@ -1,8 +1,7 @@
-"""Estimating, planning and comparing, from users' options to results and saved files."""
+"""The commands that run nothing: `estimate`, `compare`, and `plan` by the model alone."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Unpack, cast
@@ -11,15 +10,13 @@ from shardwise.calibration.rows import Comparison
 from shardwise.calibration.training_runs import TrainingErrors, compare_training, training_rows
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError, flag
-from shardwise.files import write_text
 from shardwise.formats.calibration import load_calibration
-from shardwise.formats.megatron import Script, megatron_args
-from shardwise.formats.plan_file import plan_text
 from shardwise.formats.schedule_timeline import save_schedule
 from shardwise.formats.table import write_table
-from shardwise.train.inputs import FeatureSource, Inputs, gather, with_features_file
+from shardwise.train.inputs import FeatureSource, gather, with_features_file
+from shardwise.train.saving import save_plan, with_flags
 from shardwise.training import rules
-from shardwise.training.contrast import contrast
+from shardwise.training.contrast import contrast, count_too_close
 from shardwise.training.estimate import Estimate
 from shardwise.training.estimate import estimate as estimate_layout
 from shardwise.training.job import Job
@@ -31,7 +28,6 @@ from shardwise.training.vision.placement import placed
 from shardwise.validation import validate
 
 MAX_CLUSTERS = 64  # device types * cluster sizes * precisions in one plan
-_TAKE_FLAGS = ("megatron", "mindspeed")
 _SECONDS_A_DAY = 86_400
 
 
@@ -51,9 +47,9 @@ def estimate(
     merged = inputs.under(given)
     job = resolve_job(inputs.model, inputs.device(given.get("device")), merged)
     result = _with_bill(_estimate(job, merged, load_calibration(calibration)), merged)
-    saved = _save(Path(save), job, result, inputs) if save is not None else ()
+    saved = save_plan(Path(save), job, result, inputs) if save is not None else ()
     saved += save_schedule(Path(timeline), result) if timeline else ()
-    result = _with_flags(job, result, inputs)
+    result = with_flags(job, result, inputs)
     return replace(result, notes=tuple(dict.fromkeys((*inputs.notes, *result.notes, *saved))))
 
 
@@ -67,7 +63,7 @@ def plan(
     timeline: str | Path | None = None,
     **settings: Unpack[PlanSettings],
 ) -> Plan:
-    """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
+    """The search by the model alone, which `searching.plan` and `profile` build on."""
     options: dict[str, Any] = dict(validate(PlanSettings, settings, flag))
     top, headroom_gib = options.pop("top", 5), options.pop("headroom_gib", None)
     inputs, options = with_features_file(gather(model, from_file, options), features, options)
@@ -85,7 +81,7 @@ def plan(
         job = resolve_job(inputs.model, inputs.device(given.get("device")), cast(Settings, kept | pins))
         cluster = plan_cluster(Space(job, cast(Settings, kept | pins)), constants, top, headroom_gib)
         cluster = replace(
-            cluster, plans=tuple(_with_flags(job, _with_bill(each, own), inputs) for each in cluster.plans)
+            cluster, plans=tuple(with_flags(job, _with_bill(each, own), inputs) for each in cluster.plans)
         )
         jobs |= {id(each): (job, own) for each in cluster.plans}
         clusters.append(cluster)
@@ -106,9 +102,9 @@ def plan(
             baseline = _with_bill(_estimate(placed(job, own), own, constants), own)
         except InputError as error:
             notes.append(f"The layout in {Path(from_file).name} cannot run here: {error}")
-    too_close = sum(each.step_time_s < (1 + constants.train.tie) * plans[0].step_time_s for each in plans[1:])
+    too_close = count_too_close(plans, constants.train.tie)
     if plans and save is not None:
-        notes += _save(Path(save), job, plans[0], inputs)
+        notes += save_plan(Path(save), job, plans[0], inputs)
     if plans and timeline:
         notes += save_schedule(Path(timeline), plans[0])
     return Plan(
@@ -187,52 +183,3 @@ def _with_bill(result: Estimate, settings: Settings) -> Estimate:
         )
     days = settings["tokens"] / (result.tokens_per_s_per_device * result.devices) / _SECONDS_A_DAY
     return replace(result, days=days, cost=days * 24 * result.devices * price if price else None)
-
-
-def _with_flags(job: Job, result: Estimate, inputs: Inputs) -> Estimate:
-    return (
-        replace(result, _flags=partial(_flags, job, result, inputs.script))
-        if job.framework.name in _TAKE_FLAGS
-        else result
-    )
-
-
-def _flags(job: Job, result: Estimate, script: Script | None) -> str:
-    """What `_save` writes as megatron.args; empty where flags cannot express the layout."""
-    job = placed(job, result.vision.settings) if result.vision else job
-    try:
-        return (
-            ""
-            if any(rules.schedule_faults(job, result.layout))
-            else megatron_args(job, result.layout, script).text
-        )
-    except InputError:
-        return ""
-
-
-def _save(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str, ...]:
-    """Write the plan, and its flags where the framework takes Megatron's. Returns what to tell the user."""
-    job = placed(job, result.vision.settings) if result.vision else job
-    vocab_size = (
-        job.model.vocab if job.model.vocab != inputs.model.vocab or not inputs.origin.config else None
-    )
-    files = {folder / "plan.yaml": plan_text(job, result, inputs.origin, vocab_size, inputs.loss_type)}
-    args_path, notes = folder / "megatron.args", list[str]()
-    if job.framework.name in _TAKE_FLAGS:
-        try:
-            if fault := next(rules.schedule_faults(job, result.layout), None):
-                raise InputError(fault)
-            args = megatron_args(job, result.layout, inputs.script)
-            files[args_path], notes = args.text, list(args.notes)
-            if job.vision:
-                notes.append(
-                    f"Megatron's flags cannot express a vision tower: {args_path.name} has the language "
-                    f"model alone, on {job.cluster.devices:,} devices. plan.yaml has both parts."
-                )
-        except InputError as error:
-            notes.append(f"No flags were written: {error}")
-    for path, text in files.items():
-        write_text(path, text)
-    if args_path not in files and args_path.exists():
-        notes.append(f"{args_path} is left from an earlier plan.")
-    return (*notes, f"Saved {' and '.join(map(str, files))}.")

@@ -1,6 +1,5 @@
 """Profiling the devices at hand, from users' options to a calibration."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from shardwise.calibration.results import ProbeResult, Profile
 from shardwise.errors import InputError, RunError, flag
 from shardwise.formats.calibration import load_calibration, save_calibration, shipped_calibration
+from shardwise.hardware.local import is_first_rank
 from shardwise.train import commands
 from shardwise.train.inputs import FeatureSource, gather, with_features_file
 from shardwise.training.measuring import MeasureSettings, ProfileSettings
@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from shardwise.calibration.outcomes import Outcome
     from shardwise.calibration.probes import Probe
 
-Progress = Callable[
-    [ProbeResult, int, int], None
-]  # a probe that has ended, its number, and how many there are
+# A probe that has ended, its number, and how many there are.
+Progress = Callable[[ProbeResult, int, int], None]
 
 _ALWAYS_SHOWN = ("tp", "pp", "cp", "ep", "dp", "micro_batch", "zero")
 
@@ -72,7 +71,7 @@ def profile(
         raise InputError(f"No probe can run: {dropped[-1][1] if dropped else 'the list is empty.'}")
     folder = Path(measuring["work_dir"])
     found = outcomes(chosen, setup.runner(), folder, counting(progress, len(chosen)))
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_rank():
         return result
     if not any(each.times_s for each in found):
         raise RunError(

@@ -14,6 +14,7 @@ from shardwise.formats.plan_file import read_plan
 from shardwise.formats.run_table import append_run, read_runs, run_row
 from shardwise.hardware.catalogue import device_at_hand
 from shardwise.hardware.device import Device
+from shardwise.hardware.local import is_first_rank
 from shardwise.train.inputs import gather
 from shardwise.training.estimate import estimate
 from shardwise.training.job import Job
@@ -86,7 +87,7 @@ def run(
         predicted_allocated_gib=predicted.allocated_gib,
         notes=(),
     )
-    if measured.warm and os.environ.get("RANK", "0") == "0":
+    if measured.warm and is_first_rank():
         ran = replace(task.job, cluster=replace(job.cluster, device=here))
         notes.append(_record(table, result, ran, measured.layout, task.config))
     elif timed and not measured.warm:

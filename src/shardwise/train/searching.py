@@ -1,6 +1,5 @@
 """`plan`, by the model alone or with real runs of its candidates."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Any, Unpack
 from shardwise.errors import InputError, flag
 from shardwise.formats.calibration import load_calibration
 from shardwise.formats.schedule_timeline import save_schedule
+from shardwise.hardware.local import is_first_rank
 from shardwise.train import commands
 from shardwise.train.inputs import FeatureSource, Inputs, gather, with_features_file
 from shardwise.train.profiling import Progress, counting, split_settings
-from shardwise.training.contrast import contrast
+from shardwise.training.contrast import contrast, count_too_close
 from shardwise.training.estimate import Estimate
 from shardwise.training.measuring import SearchSettings
 from shardwise.training.plan import Plan
@@ -59,14 +59,14 @@ def plan(
     count = MIXED_CANDIDATES if search == "mixed" else max(MIXED_CANDIDATES, rivals)
     inputs, _ = with_features_file(inputs, features, options)
     plans, notes = _measured(inputs, options, measuring, calibration, white.plans, count, progress)
-    if plans and save is not None and os.environ.get("RANK", "0") == "0":
+    if plans and save is not None and is_first_rank():
         pins = {
             name: value
             for name, value in asdict(plans[0].layout).items()
             if name != "chunk_size" or plans[0].layout.chunk_loss
         }
         notes += by_model(save=save, **options | pins | {"headroom_gib": 0}).notes[-1:]
-    if plans and timeline and os.environ.get("RANK", "0") == "0":
+    if plans and timeline and is_first_rank():
         notes += save_schedule(Path(timeline), plans[0])
     return _with_plans(white, tuple(plans[:top]), notes, load_calibration(calibration).train.tie)
 
@@ -80,9 +80,8 @@ def _measured(
     count: int,
     progress: Progress | None,
 ) -> tuple[list[Estimate], list[str]]:
-    from shardwise.calibration.outcomes import (
-        outcomes,  # these import NumPy, which a white search does without
-    )
+    # These import NumPy, which a white search does without.
+    from shardwise.calibration.outcomes import outcomes
     from shardwise.calibration.reranking import reranked, stand_in
     from shardwise.train.benches import script_settings, set_up
 
@@ -124,7 +123,7 @@ def _measured(
 
 def _with_plans(white: Plan, plans: tuple[Estimate, ...], notes: list[str], tie: float) -> Plan:
     """The baseline is the model's, so the gain over it is too."""
-    too_close = sum(each.step_time_s < (1 + tie) * plans[0].step_time_s for each in plans[1:])
+    too_close = count_too_close(plans, tie)
     modelled = next((each for each in white.plans if plans and each.layout == plans[0].layout), None)
     reason = None if plans else "Every candidate ran out of memory."
     return replace(

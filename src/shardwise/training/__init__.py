@@ -1,1 +1,3 @@
 """Training jobs: their layouts, time, memory and search."""
+
+__all__: list[str] = []

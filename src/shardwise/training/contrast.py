@@ -1,5 +1,7 @@
 """What separates one estimate from another, in words."""
 
+from collections.abc import Sequence
+
 from shardwise.training.estimate import Estimate
 from shardwise.training.explain import TIME_PARTS
 
@@ -8,6 +10,11 @@ _SETTINGS = (
     *("recompute", "recompute_layers", "cp_mode", "sequence_parallel", "tp_overlap"),
     *("chunk_loss", "activation_offload", "chunk_mbs"),
 )
+
+
+def count_too_close(plans: Sequence[Estimate], tie: float) -> int:
+    """How many of the other plans are within the share `tie` of the first."""
+    return sum(each.step_time_s < (1 + tie) * plans[0].step_time_s for each in plans[1:])
 
 
 def contrast(best: Estimate, other: Estimate, too_close: int) -> str:

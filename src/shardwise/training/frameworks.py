@@ -29,10 +29,10 @@ class Framework:
     uneven_stages: bool = True
     empty_chunks: bool = False  # between the first and the last
     compiles: bool = False
+    takes_flags: bool = False  # Megatron's
     takes_features: bool = False  # its models are plain PyTorch, so `apply_features` works on them
-    ports: Mapping[str, str] = field(
-        default_factory=dict, hash=False
-    )  # what stands in for it, by device class
+    # What stands in for it, by device class.
+    ports: Mapping[str, str] = field(default_factory=dict, hash=False)
     deepep_classes: tuple[str, ...] = ()  # device classes on which it can dispatch tokens with DeepEP
 
     # Its defaults.
@@ -64,6 +64,7 @@ _MEGATRON = Framework(
     hybrid_zero_stages=(1, 3),
     tp_overlap=True,
     free_etp=True,
+    takes_flags=True,
     ports={"ascend": "mindspeed"},
     deepep_classes=("hopper", "blackwell"),
     empty_chunks=True,

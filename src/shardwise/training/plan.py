@@ -40,9 +40,7 @@ class Plan:
     clusters: tuple[ClusterPlan, ...]
     too_close: int = 0  # how many of the other plans the model cannot tell from the first
     why: str | None = None  # what separates the first from the second
-    baseline: Estimate | None = (
-        None  # the layout of the script or plan that it came from, on the winner's cluster
-    )
+    baseline: Estimate | None = None  # the layout of the --from file, on the winner's cluster
     speedup: float | None = None  # of the first plan over that
     notes: tuple[str, ...] = ()
 

@@ -34,9 +34,8 @@ class Space:
 
     job: Job
     pins: Settings
-    refusals: dict[int, str] = field(
-        default_factory=dict, repr=False, compare=False
-    )  # the first of each step
+    # The first refusal at each of the `_STEPS`.
+    refusals: dict[int, str] = field(default_factory=dict, repr=False, compare=False)
     _known: dict[Hashable, list[dict[str, Any]]] = field(default_factory=dict, repr=False, compare=False)
 
     def attention_cuts(self) -> Iterator[Layout]:

@@ -1,17 +1,16 @@
-"""Reports of comparisons, calibrations and catalogues."""
+"""Reports of predictions beside a table of runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
-from statistics import fmean, median, quantiles
+from statistics import median, quantiles
 from typing import Any
 
 from shardwise.calibration.pairs import Pair
-from shardwise.calibration.results import Calibrated
 from shardwise.calibration.rows import Cell, Comparison
 from shardwise.calibration.serving_runs import ServingErrors
 from shardwise.calibration.training_runs import TrainingErrors
 from shardwise.report import parts
-from shardwise.report.accuracy_charts import errors_chart, pair_charts
+from shardwise.report.accuracy_charts import pair_charts
 from shardwise.report.parts import Answer, Block, Heading, OnPage, Text
 
 _ROWS_SHOWN = 20
@@ -66,7 +65,7 @@ def _comparison(result: Comparison[Any], shown: Mapping[str, str], figures: Sequ
     if result.errors:
         yield Heading("Against the measurements")
         sources = (
-            (source or "all", runs, *map(_share, shares))
+            (source or "all", runs, *map(parts.percent, shares))
             for source, runs, *shares in map(astuple, result.errors)
         )
         yield parts.table(("source", "runs", *figures), sources)
@@ -91,62 +90,3 @@ def _cell(value: Cell) -> str | None:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return parts.figure(value) if isinstance(value, int | float) else value
-
-
-def _share(value: float | None) -> str:
-    return "" if value is None else f"{value:.1%}"
-
-
-def calibration_report(result: Calibrated) -> Iterator[Block]:
-    counts, unseen = [each.rows for each in result.figures], [each.error_held_out for each in result.figures]
-    before = fmean([each.error_before for each in result.figures], counts)
-    spread = f" (from {min(unseen):.1%} to {max(unseen):.1%} by kind and source)" * (len(unseen) > 1)
-    yield Answer(
-        f"The error over {sum(counts):,} measurements was {before:.1%}, and is now "
-        f"{fmean(unseen, counts):.1%}{spread} for those that the fit did not see."
-    )
-    yield Text("Error against the measurements", style="bold")
-    rows = (
-        (name, source, f"{count:,}", *map(_share, errors))
-        for name, source, count, *errors in map(astuple, result.figures)
-    )
-    yield parts.table(("measured", "source", "rows", "before", "fitted", "left out"), rows, words=(0, 1))
-    yield Text("Left out is the one to trust: each row predicted by a fit that did not see it.")
-    yield parts.charts(
-        lambda: [*pair_charts(result.pairs, "predicted, left out"), errors_chart(result.figures)]
-    )
-    if result.unpinned:
-        yield Heading("Not pinned down by these measurements")
-        yield Text(", ".join(result.unpinned))
-    yield from parts.notes(result.notes)
-
-
-def devices_report(devices: Sequence[Mapping[str, Any]]) -> Iterator[Block]:
-    figures = (
-        "bf16_tflops",
-        "fp8_tflops",
-        "hbm_gib",
-        "hbm_gb_per_s",
-        "intra_node_gb_per_s",
-        "inter_node_gb_per_s",
-    )
-    yield parts.table(
-        ("device", "bf16\nTFLOPS", "fp8\nTFLOPS", "GiB", "memory\nGB/s", "link\nGB/s", "net\nGB/s"),
-        ((each["name"], *(each[name] and f"{each[name]:,.0f}" for name in figures)) for each in devices),
-    )
-
-
-def models_report(models: Sequence[Mapping[str, Any]]) -> Iterator[Block]:
-    yield parts.table(
-        ("model", "size", "active", "Hugging Face id"),
-        (
-            (
-                each["name"],
-                parts.count(each["parameters"]),
-                parts.count(each["active_parameters"]),
-                each["hub_id"],
-            )
-            for each in models
-        ),
-        words=(0, 3),
-    )
