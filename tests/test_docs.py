@@ -56,8 +56,8 @@ def narrowed(line):
 
 def run_command(line, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises((SystemExit, Checked)) as end:
+        patch.setattr("shardwise.train.benches.require_torch", stop)  # first, since it imports the other
         patch.setattr("shardwise.train.running.require_torch", stop)
-        patch.setattr("shardwise.train.benches.require_torch", stop)
         if any(words in line for words in NOT_SEARCHED):
             patch.setattr(train, "plan", check_search)
         main(shlex.split(line.partition(" > ")[0], comments=True))

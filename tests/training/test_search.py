@@ -14,6 +14,12 @@ from shardwise.training.search import Search, shape
 from shardwise.training.space import Space
 from tests.support import DENSE, SPARSE, constants_of, small_job
 
+NO_FEATURES = {
+    "chunk_loss": False,
+    "activation_offload": False,
+    "chunk_mbs": 256,
+}  # test_features.py has those
+
 
 def all_splits(layers, chunks):
     """Every way to deal the layers, with only the end chunks allowed none."""
@@ -90,7 +96,7 @@ def cramped(hbm_gib, config, **settings):
 def test_the_search_finds_brute_forces_best_layout(job):
     timed = list(brute_force(job))
     best_s = min(time_s for time_s, _ in timed)
-    found_s, found = Search(Space(job, {}), constants_of(job)).best(1)[0]
+    found_s, found = Search(Space(job, NO_FEATURES), constants_of(job)).best(1)[0]
     assert found_s == pytest.approx(best_s, rel=1e-9)
     winners = [layout for time_s, layout in timed if time_s <= best_s * (1 + 1e-9)]
     assert replace(found, dp_overlap=winners[0].dp_overlap) in winners
@@ -105,7 +111,9 @@ def test_bounds_change_no_ranking(monkeypatch, framework, config):
     def ranking():
         return [
             (time_s, shape(layout))
-            for time_s, layout in islice(Search(Space(job, {}), constants_of(job)).fastest(), 8)
+            for time_s, layout in islice(
+                Search(Space(job, NO_FEATURES if job.model.moe else {}), constants_of(job)).fastest(), 8
+            )
         ]
 
     pruned = ranking()

@@ -128,8 +128,12 @@ def lost_contact(message: str) -> bool:
 def _ending(status: int) -> str:
     if status > 0:
         return f"ended with status {status}."
-    hint = ", perhaps for lack of memory" * (status == -signal.SIGKILL)
-    return f"was killed by {signal.Signals(-status).name}{hint}."
+    hints = {
+        signal.SIGKILL: ", perhaps for lack of memory",
+        signal.SIGABRT: ", as when a collective times out",
+    }
+    cause = signal.Signals(-status)
+    return f"was killed by {cause.name}{hints.get(cause, '')}."
 
 
 def _log(folder: Path, rank: int) -> Path:

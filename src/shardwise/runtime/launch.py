@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 
 from shardwise.errors import InputError, RunError
+from shardwise.hardware.local import under_torchrun
 from shardwise.runtime.children import Work, failure, in_children, lost_contact
-from shardwise.runtime.ranks import device_kind, joined, under_torchrun
+from shardwise.runtime.ranks import device_kind, joined
 
 TIMEOUT_S = 1800.0
 _CPU_RANKS = 8  # are allowed however few cores there are, so that a layout can be tried out

@@ -21,10 +21,6 @@ def device_kind() -> str:
     return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
 
 
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
 @contextmanager
 def joined(timeout_s: float, store: dist.Store | None = None) -> Iterator[torch.device]:
     """Join the other ranks, at `store` or where torchrun says, and give this one's device."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -168,5 +169,7 @@ def _megatron_runner(script: Script, command: str | None, repeats: int, limit_s:
                 yield Outcome(times_s=(time_s,), allocated_gib=gib, log=str(log))
             except RunError as error:
                 yield Outcome.of(error)
+            with suppress(OSError):  # it is empty once the log has moved to a work folder
+                log.parent.rmdir()
 
     return Runner(measure, repr((script.flags, command, repeats)))
