@@ -1,6 +1,5 @@
 """A stage's memory: tensors at each moment that can be the peak, then allocated, reserved and whole."""
 
-from itertools import chain
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -55,25 +54,17 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
         gradients = dense * one.gradient_bytes + expert * other.gradient_bytes
         optimizer = dense * one.optimizer_bytes + expert * other.optimizer_bytes
         chunk_bytes = [kept_bytes[chunk] for chunk in layout.chunks_of(stage)]
-        fullest = [
-            (sum(map(mul, counts, chunk_bytes)), counts[-1] * (stage == last_stage))
-            for counts in peaks[stage]
-        ]
-        # The last stage may hold most while no loss is in flight, and yet peak in a loss.
-        in_loss = [each for each in fullest if each[1]]
-        cases = (
-            Held(
-                gradients,
-                saved - losses * each_loss,
-                losses * each_loss,
-                min(1, losses) * each_loss,
-                stage == 0,
-                stage == last_stage,
-            )
-            for saved, losses in {max(fullest), max(in_loss or fullest)}
-        )
-        name, *rest = max(chain.from_iterable(map(moments, cases)), key=lambda moment: sum(moment[1:]))
-        gradients, activations, logits, workspace = rest
+        saved = [sum(map(mul, counts, chunk_bytes)) for counts in peaks[stage]]
+        if stage != last_stage:
+            found = list(moments(Held(gradients, max(saved), 0, 0, stage == 0, False)))
+        else:  # it may hold most while no loss is in flight, and yet peak in a loss
+            pairs = [(size, counts[-1]) for size, counts in zip(saved, peaks[stage], strict=True)]
+            found = []
+            for size, losses in {max(pairs), max(pairs, key=lambda pair: (pair[1] > 0, pair))}:
+                logits, own = losses * each_loss, min(1, losses) * each_loss
+                found += moments(Held(gradients, size - logits, logits, own, stage == 0, True))
+        peak = max(found, key=lambda moment: sum(moment[1:])) if len(found) > 1 else found[0]
+        name, gradients, activations, logits, workspace = peak
         if costs.tower and not stage:  # it runs while the chunk's own layers hold one micro-batch less
             weights += costs.tower.frozen_bytes
             workspace += max(0, costs.tower.working_bytes - (kept_bytes[0] - costs.first.saved_bytes))
