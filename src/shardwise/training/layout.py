@@ -51,7 +51,7 @@ class Layout:
     def but(self, **changes: Any) -> "Layout":
         """`dataclasses.replace` in a tenth of the time: a search makes many thousands of these."""
         changed = object.__new__(Layout)
-        changed.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(changed, "__dict__", self.__dict__ | changes)
         return changed
 
     @property
