@@ -9,7 +9,7 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from benchmarks.real_runs import Case, compare, cut, run
 from shardwise import train
@@ -17,6 +17,7 @@ from shardwise.runtime.ranks import device_kind
 
 FOLDER = Path("out/closed-loop")
 MOST_PROFILE_S, MOST_TIME_MISS, MOST_MEMORY_MISS, MOST_REGRET = 300, 0.15, 0.05, 0.05
+RIVALS = 5
 SMALL = {
     "model_type": "llama",
     "hidden_size": 256,
@@ -70,7 +71,13 @@ def _ranked(config, target, plan):
         yield Case(name, config, target | {"global_batch": each.global_batch} | layout | {"chunk_size": None})
 
 
-def main(config, target, steps=9):
+def in_turns(cases, devices, rounds=3):
+    """Each one's median over several rounds, since a machine's speed drifts by more than rivals differ."""
+    times_s = [each.step_time_s for each in run(cases * rounds, devices)]
+    return [median(times_s[place :: len(cases)]) for place in range(len(cases))]
+
+
+def main(config, target, steps=7):
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir(parents=True)
     (FOLDER / "model.json").write_text(json.dumps(config))
@@ -81,13 +88,14 @@ def main(config, target, steps=9):
     profile_s = time.monotonic() - start_s
     print(f"{len(profile.probes)} probes took {profile_s:.0f} s.\n", flush=True)
 
-    cases = [*_unprobed(config, target), *_ranked(config, target, profile.plan)]
+    ranked = list(_ranked(config, target, profile.plan))
+    cases = [*_unprobed(config, target), *ranked]
     results = compare(run(cases, target["devices"], steps, profile.calibration, FOLDER / "runs.csv"))
     if len(results) < len(cases):
         return False
     time_misses = [abs(each.predicted.step_time_s / each.step_time_s - 1) for each in results]
     memory_misses = [abs(each.predicted.allocated_gib / each.allocated_gib - 1) for each in results]
-    ranked_s = [each.step_time_s for each in results[len(JOBS) :]]
+    ranked_s = in_turns(ranked[:RIVALS], target["devices"])
     figures = {
         "Mean miss of time": (fmean(time_misses), MOST_TIME_MISS),
         "Worst miss of memory": (max(memory_misses), MOST_MEMORY_MISS),

@@ -75,6 +75,12 @@ def state_for(machine: Machine, layout: Layout) -> State:
 
 def _byte_s(machine: Machine, collective: Collective, group: Group) -> float:
     bucket_bytes = max(_BUCKET_BYTES, 2**22 * group.ranks)  # frameworks grow their buckets with the group
+    if (
+        not machine.job.cluster.device.is_accelerator
+    ):  # FSDP sends a layer at a time, and a CPU waits for each
+        bucket_bytes = min(
+            bucket_bytes, FP32_BYTES * sum(machine.job.parameters) // len(machine.job.model.layers)
+        )
     return machine.traffic_s(collective, bucket_bytes, group) / bucket_bytes
 
 
