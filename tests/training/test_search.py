@@ -17,7 +17,7 @@ from tests.support import DENSE, SPARSE, constants_of, small_job
 NO_FEATURES = {
     "chunk_loss": False,
     "activation_offload": False,
-    "chunk_mbs": 256,
+    "chunk_mbs": 2**24,
 }  # test_features.py has those
 
 
