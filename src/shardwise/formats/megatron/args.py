@@ -49,7 +49,7 @@ class Args:
 
 def megatron_args(job: Job, layout: Layout, script: Script | None = None) -> Args:
     """The flags that run the layout, with whatever of the script still holds."""
-    if job.framework.name not in ("megatron", "mindspeed"):
+    if not job.framework.takes_flags:
         raise InputError(
             f"{job.framework.name} takes no Megatron flags; use --framework megatron or mindspeed."
         )

@@ -19,6 +19,7 @@ from shardwise.runtime.features.chunked_loss import (
 )
 from shardwise.runtime.features.loss_logits import LazyLogits
 from shardwise.runtime.features.wrapping import WrappedForward
+from shardwise.training.features import dynamic_chunk_size
 
 _SETTING = "chunkloss_plan.apply_module"
 
@@ -75,7 +76,7 @@ def chunk_positions(features: Features, batch: int) -> int:
     plan = features.chunkloss_plan
     if not features.enable_dynamic_chunk_loss:
         return plan.chunk_size
-    return 1 << (max(plan.total_chunk_size // batch, 1).bit_length() - 1)
+    return dynamic_chunk_size(plan.total_chunk_size, batch)
 
 
 class DeferredHead:

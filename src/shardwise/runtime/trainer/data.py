@@ -8,8 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.runtime.features.loss_weights import IGNORED
+
 Tokens = NDArray[np.int64]
-IGNORED = -100
 
 
 class Samples(Protocol):
