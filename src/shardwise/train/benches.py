@@ -24,6 +24,7 @@ from shardwise.training.frameworks import FRAMEWORKS
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
 from shardwise.training.limits import refusal
+from shardwise.training.measuring import launches
 from shardwise.training.resolve import resolve_job
 from shardwise.training.settings import LayoutSettings, Settings
 
@@ -36,7 +37,7 @@ class Setup:
     bench: Bench
     target: Job
     runner: Callable[[], Runner]  # it may refuse the machine, which a dry run should not
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
 
 def set_up(
@@ -44,7 +45,6 @@ def set_up(
 ) -> Setup:
     """`options` are `plan`'s, and `measuring` the settings that say how to measure."""
     given = _one_cluster(options)
-    launches = measuring.get("launch", "launch_command" in measuring)
     ranks = measuring.get("probe_devices") or _at_hand()
     settings = inputs.under(cast(Settings, given))
     settings = cast(Settings, {"devices": ranks, "global_batch": 1, **settings})
@@ -53,34 +53,49 @@ def set_up(
         ranks = min(ranks, settings["devices"])
     node = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) if under_torchrun() else 0
     cluster = replace(target.cluster, devices=ranks, devices_per_node=node or target.cluster.devices_per_node)
-    job, notes = replace(target, cluster=cluster), []
-    repeats, limit_s = measuring.get("repeats", _REPEATS), measuring.get("timeout_s", _TIMEOUT_S)
     pins = {
         name: value
         for name, value in settings.items()
         if name in given or name not in LayoutSettings.__annotations__
     }
-
-    if launches and not inputs.script:
-        raise InputError("--launch starts your own Megatron command, so give its script with --from.")
-    if launches and inputs.script:
-        command = measuring.get("launch_command")
-        runner = partial(_megatron_runner, inputs.script, command, repeats, limit_s)
-        bench = Bench(
-            job=job,
-            config=None,
-            sweeps=False,
-            settings=cast(Settings, pins),
-            calibration=calibration,
-            refuses=partial(_megatron_refusal, inputs.script, command),
-        )
-        return Setup(bench=bench, target=target, runner=runner, notes=())
-    if not inputs.origin.config:
-        raise InputError("Our trainer needs a config: name a MODEL, or add --launch to run your own command.")
-    config, towers = (
-        language_config(inputs.origin.config),
-        tuple(tower_probes(job, inputs.origin.config, settings)),
+    bench = Bench(
+        job=replace(target, cluster=cluster),
+        config=None,
+        settings=cast(Settings, pins),
+        calibration=calibration,
+        refuses=_trainer_refusal,
     )
+    timing = measuring.get("repeats", _REPEATS), measuring.get("timeout_s", _TIMEOUT_S)
+    if launches(measuring):
+        return _with_own_command(bench, target, inputs.script, measuring.get("launch_command"), *timing)
+    return _with_our_trainer(bench, target, inputs.origin.config, settings, *timing)
+
+
+def _with_own_command(
+    bench: Bench, target: Job, script: Script | None, command: str | None, repeats: int, limit_s: float
+) -> Setup:
+    if not script:
+        raise InputError("--launch starts your own Megatron command, so give its script with --from.")
+    return Setup(
+        bench=replace(bench, sweeps=False, refuses=partial(_megatron_refusal, script, command)),
+        target=target,
+        runner=partial(_megatron_runner, script, command, repeats, limit_s),
+    )
+
+
+def _with_our_trainer(
+    bench: Bench,
+    target: Job,
+    config: Mapping[str, Any] | None,
+    settings: Settings,
+    repeats: int,
+    limit_s: float,
+) -> Setup:
+    """It runs the language model and a vision tower apart, and as `fsdp` or `torchtitan` alone."""
+    if not config:
+        raise InputError("Our trainer needs a config: name a MODEL, or add --launch to run your own command.")
+    job, pins, notes = bench.job, dict(bench.settings), []
+    towers, config = tuple(tower_probes(job, config, settings)), language_config(config)
     language = replace(model_from_config(config, job.model.name), name=job.model.name, vocab=job.model.vocab)
     job = replace(job, model=language, vision=None)
     if not job.framework.takes_features:
@@ -92,16 +107,11 @@ def set_up(
         )
         job = replace(job, framework=FRAMEWORKS["torchtitan"])
         pins = {name: value for name, value in pins.items() if name not in ("zero", "grad_dtype", "cp_mode")}
-    bench = Bench(
-        job=job,
-        config=config,
-        towers=towers,
-        settings=cast(Settings, pins),
-        calibration=calibration,
-        refuses=_trainer_refusal,
-    )
     return Setup(
-        bench=bench, target=target, runner=partial(_trainer_runner, job, repeats, limit_s), notes=tuple(notes)
+        bench=replace(bench, job=job, config=config, towers=towers, settings=cast(Settings, pins)),
+        target=target,
+        runner=partial(_trainer_runner, job, repeats, limit_s),
+        notes=tuple(notes),
     )
 
 

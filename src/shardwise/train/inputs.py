@@ -53,6 +53,7 @@ _CHOSEN_FOR = {
 class Inputs:
     model: Model
     origin: Origin
+    file: Path | None  # given as --from
     script: Script | None
     stored: Settings  # what the file says
     stored_device: Device | None
@@ -126,6 +127,7 @@ def gather(model: str | Path | None, from_file: str | Path | None, given: Mappin
     return Inputs(
         model=found,
         origin=origin,
+        file=None if from_file is None else Path(from_file),
         script=script,
         stored=stored,
         stored_device=device,

@@ -9,8 +9,9 @@ from shardwise.calibration.results import ProbeResult, Profile
 from shardwise.errors import InputError, RunError, flag
 from shardwise.formats.calibration import load_calibration, save_calibration, shipped_calibration
 from shardwise.hardware.local import is_first_rank
-from shardwise.train import commands
 from shardwise.train.inputs import FeatureSource, gather, with_features_file
+from shardwise.train.planning import plan_by_model
+from shardwise.train.saving import save_files
 from shardwise.training.measuring import MeasureSettings, ProfileSettings
 from shardwise.validation import validate
 
@@ -47,7 +48,7 @@ def profile(
 
     options, measuring = split_settings(validate(ProfileSettings, settings, flag))
     inputs, start = gather(model, from_file, options), load_calibration(calibration)
-    inputs, _ = with_features_file(inputs, features, options)
+    inputs, featured = with_features_file(inputs, features, options)
     plans = "global_batch" in options or "global_batch" in inputs.stored
     if save is not None and not plans:
         raise InputError("--save writes the plan that the calibration leads to, so give --global-batch too.")
@@ -81,7 +82,12 @@ def profile(
     fitted, summary, samples = fit_probes(list(zip(chosen, found, strict=True)), start)
     path = folder / "calibration.json"
     save_calibration(fitted, path)
-    again: Any = {"devices": inputs.stored.get("devices", cluster.devices), **options}
+    plan = None
+    if plans:
+        devices = [inputs.stored.get("devices", cluster.devices)]
+        plan, job = plan_by_model(inputs, {"devices": devices, **featured}, load_calibration(path))
+        saved = save_files(job, plan.plans[0], inputs, save, None) if plan.plans else ()
+        plan = replace(plan, notes=(*plan.notes, *saved))
     return replace(
         result,
         probes=tuple(map(probe_result, chosen, found)),
@@ -89,11 +95,7 @@ def profile(
         figures=summary.figures,
         unpinned=summary.unpinned,
         calibration=str(path),
-        plan=commands.plan(
-            model, from_file=from_file, features=features, calibration=path, save=save, **again
-        )
-        if plans
-        else None,
+        plan=plan,
         notes=(*result.notes, *summary.notes, f"Saved {path}; pass it to any command as --calibration."),
     )
 

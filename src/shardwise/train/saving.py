@@ -1,4 +1,4 @@
-"""What a user takes away from an estimate: plan.yaml, and the flags for Megatron."""
+"""What a user takes away from an estimate: plan.yaml, the flags for Megatron, and a timeline."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,6 +8,7 @@ from shardwise.errors import InputError
 from shardwise.files import write_text
 from shardwise.formats.megatron import Args, Script, megatron_args
 from shardwise.formats.plan_file import plan_text
+from shardwise.formats.schedule_timeline import save_schedule
 from shardwise.train.inputs import Inputs
 from shardwise.training import rules
 from shardwise.training.estimate import Estimate
@@ -22,8 +23,16 @@ def with_flags(job: Job, result: Estimate, inputs: Inputs) -> Estimate:
     return replace(result, _flags=partial(_flags, job, result, inputs.script))
 
 
-def save_plan(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str, ...]:
-    """Write the plan, and its flags where the framework takes Megatron's. Returns what to tell the user."""
+def save_files(
+    job: Job, result: Estimate, inputs: Inputs, folder: str | Path | None, timeline: str | Path | None
+) -> tuple[str, ...]:
+    """Write what `--save` and `--timeline` ask for. Returns what to tell the user."""
+    notes = _save_plan(Path(folder), job, result, inputs) if folder is not None else ()
+    return notes + (save_schedule(Path(timeline), result) if timeline else ())
+
+
+def _save_plan(folder: Path, job: Job, result: Estimate, inputs: Inputs) -> tuple[str, ...]:
+    """The plan, and its flags where the framework takes Megatron's."""
     job = _as_estimated(job, result)
     vocab_size = (
         job.model.vocab if job.model.vocab != inputs.model.vocab or not inputs.origin.config else None

@@ -1,20 +1,21 @@
 """`plan`, by the model alone or with real runs of its candidates."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError, flag
 from shardwise.formats.calibration import load_calibration
-from shardwise.formats.schedule_timeline import save_schedule
 from shardwise.hardware.local import is_first_rank
-from shardwise.train import commands
 from shardwise.train.inputs import FeatureSource, Inputs, gather, with_features_file
+from shardwise.train.planning import DEFAULT_TOP, plan_by_model
 from shardwise.train.profiling import Progress, counting, split_settings
+from shardwise.train.saving import save_files
 from shardwise.training.contrast import contrast, count_too_close
 from shardwise.training.estimate import Estimate
-from shardwise.training.measuring import SearchSettings
+from shardwise.training.measuring import SearchSettings, launches
 from shardwise.training.plan import Plan
 from shardwise.validation import validate
 
@@ -34,48 +35,36 @@ def plan(
 ) -> Plan:
     """The fastest layouts that fit. A layout setting that is given is pinned; `from_file`'s are not."""
     options, measuring = split_settings(validate(SearchSettings, settings, flag))
+    inputs, featured = with_features_file(gather(model, from_file, options), features, options)
+    constants, top = load_calibration(calibration), options.get("top", DEFAULT_TOP)
+    search, notes = _search_mode(inputs, measuring)
+    wanted = {"white": top, "mixed": MIXED_CANDIDATES, "black": BLACK_CANDIDATES}[search]
+    result, job = plan_by_model(inputs, featured | {"top": max(top, wanted)}, constants)
+    modelled = {each.layout: each for each in reversed(result.plans)}
+    if result.plans and search != "white":
+        # A layout is pruned once its whole range lies beyond the winner's.
+        rivals = sum(each.step_time_low_s <= result.plans[0].step_time_high_s for each in result.plans)
+        count = MIXED_CANDIDATES if search == "mixed" else max(MIXED_CANDIDATES, rivals)
+        plans, notes = _measured(inputs, options, measuring, constants, result.plans, count, progress)
+        result = _with_plans(result, tuple(plans[:top]), constants.train.tie)
+    if result.plans and (search == "white" or is_first_rank()):
+        notes += save_files(job, modelled[result.plans[0].layout], inputs, save, timeline)
+    return replace(result, notes=(*result.notes, *notes))
 
-    def by_model(**given: Any) -> Plan:
-        return commands.plan(model, from_file=from_file, features=features, calibration=calibration, **given)
 
-    inputs = gather(model, from_file, options) if from_file or measuring else None
-    asked = inputs.script.auto_settings.get("search") if inputs and inputs.script else None
-    search = measuring.get("search", asked or "white")
-    if search == "white" or inputs is None:
-        return by_model(save=save, timeline=timeline, **options)
-    if "search" not in measuring and not measuring.get("launch", "launch_command" in measuring):
-        white = by_model(save=save, timeline=timeline, **options)
-        note = f"The script asks for a {search} search; add --launch to let that start your command."
-        return replace(white, notes=(*white.notes, note))
-
-    top = options.get("top", 5)
-    white = by_model(
-        **options | {"top": max(top, MIXED_CANDIDATES if search == "mixed" else BLACK_CANDIDATES)}
-    )
-    if not white.plans:
-        return white
-    # A layout is pruned once its whole range lies beyond the winner's.
-    rivals = sum(each.step_time_low_s <= white.plans[0].step_time_high_s for each in white.plans)
-    count = MIXED_CANDIDATES if search == "mixed" else max(MIXED_CANDIDATES, rivals)
-    inputs, _ = with_features_file(inputs, features, options)
-    plans, notes = _measured(inputs, options, measuring, calibration, white.plans, count, progress)
-    if plans and save is not None and is_first_rank():
-        pins = {
-            name: value
-            for name, value in asdict(plans[0].layout).items()
-            if name != "chunk_size" or plans[0].layout.chunk_loss
-        }
-        notes += by_model(save=save, **options | pins | {"headroom_gib": 0}).notes[-1:]
-    if plans and timeline and is_first_rank():
-        notes += save_schedule(Path(timeline), plans[0])
-    return _with_plans(white, tuple(plans[:top]), notes, load_calibration(calibration).train.tie)
+def _search_mode(inputs: Inputs, measuring: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """With what to tell the user. A script that asks for real runs does not start them by itself."""
+    asked = inputs.script.auto_settings.get("search", "white") if inputs.script else "white"
+    if "search" in measuring or asked == "white" or launches(measuring):
+        return measuring.get("search", asked), []
+    return "white", [f"The script asks for a {asked} search; add --launch to let that start your command."]
 
 
 def _measured(
     inputs: Inputs,
     options: Mapping[str, Any],
     measuring: Mapping[str, Any],
-    calibration: str | Path | None,
+    calibration: Calibration,
     candidates: tuple[Estimate, ...],
     count: int,
     progress: Progress | None,
@@ -86,7 +75,7 @@ def _measured(
     from shardwise.train.benches import script_settings, set_up
 
     measuring = script_settings(inputs, measuring)
-    setup = set_up(inputs, options, measuring, load_calibration(calibration))
+    setup = set_up(inputs, options, measuring, calibration)
     if setup.bench.job.framework != setup.target.framework:
         raise InputError(
             f"Our trainer cannot measure {setup.target.framework.name}; use --framework fsdp or torchtitan, "
@@ -121,7 +110,7 @@ def _measured(
     return reranked(setup.bench, candidates, runs), notes
 
 
-def _with_plans(white: Plan, plans: tuple[Estimate, ...], notes: list[str], tie: float) -> Plan:
+def _with_plans(white: Plan, plans: tuple[Estimate, ...], tie: float) -> Plan:
     """The baseline is the model's, so the gain over it is too."""
     too_close = count_too_close(plans, tie)
     modelled = next((each for each in white.plans if plans and each.layout == plans[0].layout), None)
@@ -133,5 +122,4 @@ def _with_plans(white: Plan, plans: tuple[Estimate, ...], notes: list[str], tie:
         too_close=too_close,
         why=contrast(plans[0], plans[1], too_close) if len(plans) > 1 else None,
         speedup=white.baseline.step_time_s / modelled.step_time_s if white.baseline and modelled else None,
-        notes=(*white.notes, *notes),
     )

@@ -1,6 +1,7 @@
 """The settings of the commands that measure: `profile`, and `plan` with a search that runs candidates."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -39,3 +40,8 @@ class SearchSettings(PlanSettings, MeasureSettings, total=False):
             description="By the model alone (the default), by running every rival, or by running the best 5."
         ),
     ]
+
+
+def launches(measuring: Mapping[str, Any]) -> bool:
+    """Whether the user's own command may be started. Giving one says that it may."""
+    return bool(measuring.get("launch", "launch_command" in measuring))
