@@ -1,12 +1,15 @@
 """The machine at hand as a device, and this process's place on it, found without PyTorch."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from shardwise.errors import InputError
 from shardwise.hardware.device import Device
 
 LOCAL = "local"
@@ -15,6 +18,14 @@ LOCAL = "local"
 _CPU_GHZ, _CORE_GB_PER_S = 4, 40
 _FLOPS_A_CYCLE = {"avx512f": 64, "avx2": 32, "": 32}
 _BF16_GAIN = {"amx_bf16": 16, "avx512_bf16": 2, "bf16": 2, "": 1 / 16}  # with no such flag, it is emulated
+_SAME_MEMORY = 0.1  # the driver keeps some of what a datasheet lists
+_QUERY_S = 60  # a driver that is not kept loaded takes some seconds for each GPU
+
+
+class _Gpu(NamedTuple):
+    uuid: str
+    name: str
+    mib: int
 
 
 def local_device(known: Iterable[Device]) -> Device:
@@ -22,12 +33,8 @@ def local_device(known: Iterable[Device]) -> Device:
     gpus = _nvidia_gpus()
     if not gpus:
         return cpu_device()
-    words, gib = set(gpus[0][0].lower().replace("-", " ").split()), gpus[0][1] / 2**10
-    named = [
-        each
-        for each in known
-        if each.name.split("-")[0] in words and ("pcie" in words) == ("pcie" in each.name)
-    ]
+    words, gib = set(gpus[0].name.lower().replace("-", " ").split()), gpus[0].mib / 2**10
+    named = [each for each in known if _is_called(each, words) and abs(each.hbm_gib / gib - 1) < _SAME_MEMORY]
     if named:
         device = min(named, key=lambda each: abs(each.hbm_gib - gib))
         return replace(device, devices_per_node=len(gpus), fast_domain_devices=None)
@@ -39,6 +46,12 @@ def local_device(known: Iterable[Device]) -> Device:
         intra_node_gb_per_s=64,
         devices_per_node=len(gpus),
     )
+
+
+def _is_called(device: Device, words: set[str]) -> bool:
+    """The driver leaves SXM and the kind of memory out of most names."""
+    own = {word for word in device.name.split("-") if not re.fullmatch(r"sxm|\d+gb|hbm\w+", word)}
+    return own <= words and ("pcie" in words) == ("pcie" in own)
 
 
 def cpu_ranks() -> int:
@@ -81,14 +94,31 @@ def _threads() -> int:
     return max(1, int(text)) if text.isdecimal() else 1
 
 
-def _nvidia_gpus() -> list[tuple[str, float]]:
-    """The name and MiB of each GPU that this process may use."""
+def _nvidia_gpus() -> list[_Gpu]:
+    """Those that this process may use, which must be of one kind."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not shutil.which("nvidia-smi") or visible in ("", "-1"):
         return []
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
-    found = [
-        (name, float(mib)) for name, _, mib in (line.rpartition(", ") for line in lines) if mib.isdecimal()
-    ]
-    return found[: visible.count(",") + 1] if visible else found
+    gpus = _listed_gpus()
+    names = [name.strip() for name in visible.split(",")] if visible else [gpu.uuid for gpu in gpus]
+    uuids = tuple(name for name in names if name.startswith("GPU-"))  # each may be cut short
+    used = [gpu for index, gpu in enumerate(gpus) if str(index) in names or gpu.uuid.startswith(uuids)]
+    used = used or gpus[: len(names)]  # slices of a GPU have names of their own
+    # CUDA numbers the fastest GPU first, unless it is told to follow the bus as nvidia-smi does.
+    renumbered = any(map(str.isdecimal, names)) and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    if len(kinds := sorted({gpu.name for gpu in (gpus if renumbered else used)})) > 1:
+        raise InputError(
+            f"This machine has GPUs of several kinds ({', '.join(kinds)}); set CUDA_DEVICE_ORDER=PCI_BUS_ID, "
+            "and choose those of one kind with CUDA_VISIBLE_DEVICES."
+        )
+    return used
+
+
+def _listed_gpus() -> list[_Gpu]:
+    query = ["nvidia-smi", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        text = subprocess.run(query, capture_output=True, text=True, check=False, timeout=_QUERY_S).stdout
+    except subprocess.TimeoutExpired:
+        raise InputError(f"nvidia-smi gave no answer in {_QUERY_S} s; check the GPU driver.") from None
+    rows = (line.split(", ") for line in text.splitlines())
+    return [_Gpu(row[0], row[1], int(row[2])) for row in rows if len(row) == 3 and row[2].isdecimal()]
