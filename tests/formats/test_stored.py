@@ -9,8 +9,11 @@ import pytest
 import yaml
 
 from shardwise import train
-from shardwise.calibration.outcomes import read_outcome
+from shardwise.calibration.outcomes import Runner, outcomes, read_outcome
+from shardwise.calibration.probes import Probe
 from shardwise.formats.calibration import load_calibration
+from shardwise.training.resolve import resolve_layout
+from tests.support import DENSE, small_job
 
 STORED = Path(__file__).with_name("stored")
 
@@ -28,6 +31,16 @@ def test_a_stored_plan_opens_whole(path, tmp_path):
 def test_a_stored_probe_opens_whole(path):
     opened = json.loads(json.dumps(asdict(read_outcome(path))))
     assert (json.loads(path.read_text())["outcome"] | {"cached": True}).items() <= opened.items()
+
+
+def test_a_stored_probe_is_found_by_the_same_job(tmp_path):
+    """Its name is a hash of reprs, so a new field of a layout, model or cluster needs `repr=False`."""
+    job = small_job(DENSE)
+    probe = Probe(name="any", job=job, layout=resolve_layout(job, {"tp": 2}))
+    (tmp_path / "probes").mkdir()
+    shutil.copy(STORED / "probe-1-job.json", tmp_path / "probes" / "eece7a26853ff75b7a4d.json")
+    found = outcomes([probe], Runner(lambda _: iter(()), "one machine"), tmp_path, lambda *_: None)
+    assert found == [read_outcome(STORED / "probe-1-job.json")]
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("checkpoint-*")), ids=lambda path: path.name)

@@ -21,6 +21,7 @@ from shardwise.training.layout import Layout
 Shape = Mapping[str, Any]  # `op` says what is timed, and the rest its sizes
 
 _SMALLEST_BYTES = 2**12
+_UNCACHED_BYTES = 2**27  # three such buffers overflow an accelerator's cache, so that its memory is timed
 
 
 def sweep_shapes(job: Job, layout: Layout) -> Iterator[tuple[str, tuple[Shape, ...]]]:
@@ -43,7 +44,8 @@ def sweep_shapes(job: Job, layout: Layout) -> Iterator[tuple[str, tuple[Shape, .
     yield "matmuls", tuple({"op": "matmul", "m": m, "n": n, "k": k, "dtype": dtype} for m, n, k in matmuls)
 
     activation_bytes = seq_len * model.hidden * size
-    sizes = sorted({_SMALLEST_BYTES, *(activation_bytes * times for times in (1, 2, 4, 8, 16))})
+    least_bytes = max(activation_bytes, _UNCACHED_BYTES * job.cluster.device.is_accelerator)
+    sizes = sorted({_SMALLEST_BYTES, *(least_bytes * times for times in (1, 2, 4, 8, 16))})
     yield "memory", tuple({"op": "add", "size_bytes": each} for each in sizes)
 
     attention = layer.attention
