@@ -5,8 +5,7 @@ Triton, Transformer Engine and CUDA are answered by stand-ins that no other test
 """
 
 import contextlib
-import importlib.abc
-import importlib.machinery
+import importlib
 import io
 import json
 import os
@@ -14,13 +13,13 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import types
-import typing
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+from tests.megatron.absent_gpu import answer_import_probes
 
 MAX_GROUPED_WORLD = 256  # process groups are made only for clusters up to this size, to save time
 
@@ -40,36 +39,22 @@ def ask(cases: Sequence[tuple[str, int]]) -> list[dict[str, Any]]:
     """
     with tempfile.TemporaryDirectory() as folder:
         answers = Path(folder) / "answers.json"
-        command = [sys.executable, "-P", __file__, str(answers)]
-        done = subprocess.run(command, input=json.dumps(cases), capture_output=True, text=True, timeout=900)
+        command = [sys.executable, "-m", __name__, str(answers)]
+        done = subprocess.run(
+            command,
+            input=json.dumps(cases),
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
         assert done.returncode == 0, done.stderr[-4000:]
         return json.loads(answers.read_text())
 
 
-class _AbsentTriton(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] == "triton":
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def create_module(self, spec):
-        return mock.MagicMock(__version__="3.5.0", __path__=[], __spec__=spec)
-
-    def exec_module(self, module):
-        pass
-
-
 def _import_megatron() -> None:
-    import torch
-    import torch._dynamo  # before Triton seems to exist
-    import torch.testing._internal.distributed.fake_pg
-    import typing_extensions
-
-    typing.override = typing_extensions.override  # new in Python 3.12
-    torch.compile = lambda function=None, **_: function or (lambda inner: inner)
-    torch.cuda.get_device_capability = lambda *_: (9, 0)
-    torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
-    sys.meta_path.insert(0, _AbsentTriton())
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    answer_import_probes()
     sys.path.insert(0, str(megatron_path()))
 
     from megatron.core.models.common.embeddings import rope_utils

@@ -3,8 +3,6 @@
 import contextlib
 import gc
 import importlib
-import importlib.abc
-import importlib.machinery
 import importlib.util
 import multiprocessing
 import os
@@ -14,11 +12,10 @@ import sys
 import tempfile
 import time
 import traceback
-import types
-import typing
 import warnings
 from pathlib import Path
-from unittest import mock
+
+from tests.megatron.absent_gpu import answer_import_probes
 
 ROOT = Path(__file__).parents[2]
 RELEASES = {"method": "MEGATRON_PATH", "function": "OLD_MEGATRON_PATH"}  # by their kind of patch target
@@ -72,33 +69,14 @@ def forked(function, *args, ranks=1, timeout_s=240):
         ]
 
 
-class _AbsentTriton(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] == "triton":
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def create_module(self, spec):
-        return mock.MagicMock(__version__="3.5.0", __path__=[], __spec__=spec)
-
-    def exec_module(self, module):
-        pass
-
-
 def pretend_cuda():
     """Answers Megatron's calls for CUDA and Triton with the CPU. Its transfers and schedules stay real."""
     import torch
-    import torch._dynamo  # before Triton seems to exist
-    import typing_extensions
 
     warnings.simplefilter("ignore")
-    typing.override = typing_extensions.override  # new in Python 3.12
-    sys.meta_path.insert(0, _AbsentTriton())
-    torch.compile = lambda function=None, **_: function or (lambda inner: inner)
+    answer_import_probes()
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_: None
-    torch.cuda.get_device_capability = lambda *_: (9, 0)
-    torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
     torch.Tensor.cuda = lambda self, *_, **__: self
 
     def on_cpu(make):
