@@ -124,6 +124,7 @@ def test_bounds_change_no_ranking(monkeypatch, framework, config):
         "sends_s",
         "pipeline_s",
         "least_state_bytes",
+        "outdone",
     ):
         monkeypatch.setattr(bounds, name, lambda *_: 0)
     monkeypatch.setattr("shardwise.training.step.Step.least_time_s", lambda _: 0)

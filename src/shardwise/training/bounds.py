@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import le
 
 from shardwise.models.operators import Split, mlp_block
 from shardwise.training.blocks import Machine
@@ -41,6 +42,11 @@ def work_s(cost: Cost, hidden_share: float, redo: str = "none") -> float:
     pass_s = cost.ep_s / 2
     hidden_s = min(pass_s, cost.forward_s - pass_s) + min(pass_s, backward_s - pass_s)
     return cost.forward_s + backward_s - hidden_share * hidden_s
+
+
+def outdone(costs: LayerCosts, rivals: Sequence[LayerCosts]) -> bool:
+    """Whether a rival, cut alike but for cp_mode or tp_overlap, is nowhere slower and nowhere larger."""
+    return any(all(map(le, rival.burdens, costs.burdens)) for rival in rivals)
 
 
 def least_state_bytes(machine: Machine, layout: Layout, state: State) -> float:

@@ -162,7 +162,7 @@ def _price(job: Job, layout: Layout, constants: Constants) -> tuple[Step, LayerC
     else:
         costs = pricer_for(machine).costs(layout)
         step = step_for(machine, layout, costs, state)
-    return step, costs, stage_memory(machine, layout, costs, state)
+    return step, costs, list(stage_memory(machine, layout, costs, state))
 
 
 def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:

@@ -78,7 +78,8 @@ class Fitter:
         return layout.but(recompute_layers=layout.vpp) if self._may_recompute_some(layout) else layout
 
     def fits(self, layout: Layout) -> bool:
-        return self.needed_bytes(layout) <= self.capacity_bytes
+        stages = stage_memory(self.machine, layout, self.costs, self.state)
+        return all(self.allocator.needed_bytes(stage) <= self.capacity_bytes for stage in stages)
 
     def needed_bytes(self, layout: Layout) -> float:
         return max(
@@ -89,7 +90,7 @@ class Fitter:
         """The layout with layers moved from stages that overflow to those with room, if that makes it fit."""
         limits = [float(len(self.costs.kind_of))] * layout.pp
         for attempt in range(_SHIFT_TRIES + 1):
-            stages = stage_memory(self.machine, layout, self.costs, self.state)
+            stages = list(stage_memory(self.machine, layout, self.costs, self.state))
             if all(self.allocator.needed_bytes(stage) <= self.capacity_bytes for stage in stages):
                 return layout
             held = layout.by_stage(layout.stage_layers)

@@ -87,6 +87,17 @@ class LayerCosts:
         return Cost._make(map(sum, zip(self.first, self.last, *weighted, strict=True)))
 
     @cached_property
+    def burdens(self) -> list[float]:
+        """Every time and size of which more can only make a layout slower or larger."""
+        sizes = [self.scratch_bytes, self.logit_bytes, self.loss_bytes, self.boundary_bytes]
+        for cost in (self.first, self.last, *self.kinds):
+            back_s = cost.backward_s
+            sizes += (cost.forward_s, back_s, back_s - cost.weight_grad_s)
+            sizes += (back_s + cost.selective_s, back_s + cost.full_s)
+            sizes += (cost.saved_bytes, cost.selective_bytes, cost.full_bytes)
+        return sizes
+
+    @cached_property
     def commonest_count(self) -> int:
         return max(self.counts)
 

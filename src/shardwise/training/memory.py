@@ -1,5 +1,6 @@
 """A stage's memory: tensors at each moment that can be the peak, then allocated, reserved and whole."""
 
+from collections.abc import Iterator
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -39,7 +40,8 @@ def stage_parameters(costs: LayerCosts, layout: Layout) -> tuple[list[float], li
     return dense, expert
 
 
-def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> list[StageMemory]:
+def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: State) -> Iterator[StageMemory]:
+    """From the first stage on, so that a search can stop at one that overflows."""
     job, one, other = machine.job, state.dense, state.expert
     last_stage = layout.stage_of(len(layout.stage_layers) - 1)
     kept_bytes, each_loss = costs.kept_bytes(layout), costs.logit_bytes
@@ -48,7 +50,6 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
         job, layout, costs, state
     )
 
-    stages = []
     for stage, (dense, expert) in enumerate(zip(*stage_parameters(costs, layout), strict=True)):
         weights = dense * one.weight_bytes + expert * other.weight_bytes
         gradients = dense * one.gradient_bytes + expert * other.gradient_bytes
@@ -69,10 +70,7 @@ def stage_memory(machine: Machine, layout: Layout, costs: LayerCosts, state: Sta
             weights += costs.tower.frozen_bytes
             workspace += max(0, costs.tower.working_bytes - (kept_bytes[0] - costs.first.saved_bytes))
         allocated = weights + gradients + optimizer + activations + logits + workspace
-        stages.append(
-            StageMemory(name, weights, gradients, optimizer, activations, logits, workspace, allocated)
-        )
-    return stages
+        yield StageMemory(name, weights, gradients, optimizer, activations, logits, workspace, allocated)
 
 
 def host_bytes(job: Job, layout: Layout, costs: LayerCosts) -> float:

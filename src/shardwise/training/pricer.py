@@ -54,6 +54,8 @@ class LayerPricer:
         kinds = {layer: index for index, layer in enumerate(machine.job.layer_kinds)}
         self._kind_of = tuple(kinds[layer] for layer in machine.job.model.layers)
         self._counts = tuple(map(self._kind_of.count, kinds.values()))
+        halves = [replace(layer, mlp=machine.job.layer_kinds[0].mlp) for layer in kinds]
+        self._attention_of = tuple(map(halves.index, halves))  # the first kind that differs in its MLP alone
 
     def attention_s(self, layout: Layout) -> float:
         """One micro-batch's time in all the attention blocks."""
@@ -150,7 +152,7 @@ class LayerPricer:
 
     def _attention(self, layout: Layout, split: Split, index: int) -> Block:
         job, split = self._machine.job, split._replace(ep=1, etp=1)
-        key = ("attention", index, split, layout.cp_mode, _switches(layout))
+        key = ("attention", self._attention_of[index], split, layout.cp_mode, _switches(layout))
         if key not in self._blocks:
             operators = attention_block(job.model, job.layer_kinds[index], split)
             self._blocks[key] = price_block(self._machine, layout, split, operators)

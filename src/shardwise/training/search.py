@@ -70,6 +70,8 @@ class Search:
         self.capacity_bytes = (job.cluster.device.hbm_gib - headroom_gib) * GIB
         self._states: dict[Hashable, State] = {}
         self._costs: dict[Hashable, LayerCosts] = {}
+        self._routing_s: dict[Hashable, float] = {}
+        self._rivals: dict[Hashable, list[LayerCosts]] = {}
         self._may_fold = "dualpipev" in job.framework.schedules and space.pins.get("schedule") in (
             None,
             "dualpipev",
@@ -129,6 +131,7 @@ class Search:
 
     def roots(self) -> Iterator[Node]:
         """The cuts of attention, which are chosen first."""
+        self._rivals.clear()
         token_s = bounds.mlp_token_s(self.machine, self.space.pins.get("precision", "bf16"))
         for layout in self.space.attention_cuts():
             tokens = layout.micro_batch * self.machine.job.seq_len / (layout.cp * layout.tp)
@@ -142,8 +145,10 @@ class Search:
     def _expert_cuts(self, work_s: float, cut: Layout) -> Iterator[Node]:
         moe, split = self.space.job.model.moe, split_of(self.machine.job, cut)
         for layout in self.space.expert_cuts(cut):
-            pass_s = routing_s(self.machine, layout, split, moe) if moe else 0
-            traffic_s = 2 * pass_s * self._sparse_layers
+            key = (split.tokens, split.tp, split.sequence_parallel, layout.ep, layout.etp)
+            if key not in self._routing_s:
+                self._routing_s[key] = routing_s(self.machine, layout, split, moe) if moe else 0
+            traffic_s = 2 * self._routing_s[key] * self._sparse_layers
             both_s = work_s + traffic_s - self._hidden_share * min(work_s, traffic_s)
             yield bounds.shared_time_s(self.machine, layout, both_s), layout, self._layers
 
@@ -159,6 +164,11 @@ class Search:
     def _grids(self, cut_costs: LayerCosts, cut: Layout) -> Iterator[Node]:
         for layout in self.space.grids(cut):
             costs = self._grid_costs(cut_costs, layout)
+            if not self.space.job.framework.takes_features:  # a feature may yet reverse two cuts' order
+                rivals = self._rivals.setdefault((shape(layout), layout.sequence_parallel), [])
+                if bounds.outdone(costs, rivals):
+                    continue
+                rivals.append(costs)
             folds = self._may_fold and any(self.space.pipelines(layout, "dualpipev"))
             stage_s = bounds.busiest_stage_s(layout, costs, folds * self._hidden_share)
             yield self._step_s(layout, stage_s, 0), layout, partial(self._shardings, costs, folds)

@@ -71,6 +71,6 @@ def feed_for(language: Machine, vision: Vision, layout: Layout) -> Feed:
     received_bytes = feature_bytes(job, vision, layout) / (layout.tp * layout.cp)
     return Feed(
         step=step_for(machine, own, costs, state),
-        memory=stage_memory(machine, own, costs, state)[0],
+        memory=next(stage_memory(machine, own, costs, state)),
         transfer_s=transfer_s(language, max(sent_bytes, received_bytes)),
     )
