@@ -33,6 +33,17 @@ def test_the_winner_holds_in_a_longer_run_and_has_little_to_spare(model, devices
     assert faster.ttft_ms.p90 > ttft_ms or faster.tpot_ms.p90 > tpot_ms
 
 
+def test_a_full_sequence_limit_is_named_as_the_limit():
+    def best(max_seqs):
+        pins = {"max_seqs": max_seqs, "max_batch_tokens": 8192}
+        return serve.plan("llama-3.1-8b", **H100, **SHORT, **pins, devices=1, ttft_ms=500, tpot_ms=30).plans[
+            0
+        ]
+
+    assert best(16).limited_by == "max_seqs"
+    assert best(1024).limited_by == "the TPOT target"
+
+
 def layouts(devices, experts):
     """Every way to use all the devices, listed without the search's help."""
 

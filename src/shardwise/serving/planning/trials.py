@@ -22,6 +22,7 @@ _PRECISION = 1.025  # the ratio of the two rates that bracket a threshold
 _LOWEST_SHARE = 1 / 200  # of the steady state's rate, below which a candidate is given up
 _SPARE = 0.96  # the most strain that a confirmed rate may have
 _FULL = 0.95  # the peak use of KV memory above which a queue is blamed on it
+_SEATED = 0.8  # likewise, the mean use of the sequence limit
 
 
 class Verdict(NamedTuple):
@@ -159,6 +160,10 @@ class Trial:
     def _what_queues(self, result: Simulation, replicas: list[Replica]) -> str | None:
         if result.pools[-1].kv_use_peak > _FULL:
             return "KV memory"
+        pool, decoding_s = self.deployment.pools[-1], (result.e2e_ms.mean - result.ttft_ms.mean) / 1e3
+        seats = pool.max_seqs * pool.replicas * pool.attention_dp
+        if (result.offered_requests_per_s or 0) * decoding_s > _SEATED * seats:
+            return "max_seqs"
         if not self.deployment.disaggregated:
             return None
         transfer_s = replicas[0].transfer_s(replicas[1], round(self.traffic.input_tokens))
