@@ -59,11 +59,17 @@ def test_counters_rise_and_return_to_zero(tmp_path):
         assert max(values) > 0 and values[-1] == 0
 
 
+def test_a_request_that_ends_a_stretch_did_not_wait_through_it(tmp_path):
+    events, _, _ = record(tmp_path, request_rate=20, output_tokens=500)
+    assert {event["args"].get("waiting", 0) for event in only(events, ph="C")} == {0}
+    assert max(event["args"].get("running", 0) for event in only(events, ph="C")) > 1
+
+
 def test_a_requests_spans_run_from_its_arrival_to_its_end(tmp_path):
     events, outcome, _ = record(tmp_path)
     for request in outcome.requests:
         spans = only(events, id2={"local": hex(request.index)})
-        assert [each["name"] for each in only(spans, ph="b")] == ["queued", "prefill", "decode"]
+        assert [each["name"] for each in only(spans, ph="b")] == ["request", "queued", "prefill", "decode"]
         ends_s = (request.arrival_s, request.finish_s)
         assert [spans[0]["ts"] / 1e6, spans[-1]["ts"] / 1e6] == pytest.approx(ends_s, abs=1e-6)
 

@@ -85,15 +85,17 @@ def _counters(lane: str, stretches: Sequence[Stretch]) -> Iterator[Event]:
 
 
 def _spans(request: Request) -> Iterator[Event]:
-    """Under the last replica that it ran on."""
+    """Under the last replica that it ran on. Perfetto names the track for the outer span."""
     place = {"cat": "request", "id2": {"local": hex(request.index)}, "pid": request.replica + 1}
     facts = ("input_tokens", "output_tokens", "cached_tokens", "preemptions")
     args = {"request": request.index, **{name: getattr(request, name) for name in facts}}
+    yield {"ph": "b", "name": "request", "ts": whole_us(request.arrival_s), **place, "args": args}
     for name, start_s, end_s in (
         ("queued", request.arrival_s, request.start_s),
         ("prefill", request.start_s, request.first_token_s),
         ("decode", request.first_token_s, request.finish_s),
     ):
         if end_s > start_s:
-            yield {"ph": "b", "name": name, "ts": whole_us(start_s), **place, "args": args}
+            yield {"ph": "b", "name": name, "ts": whole_us(start_s), **place}
             yield {"ph": "e", "name": name, "ts": whole_us(end_s), **place}
+    yield {"ph": "e", "name": "request", "ts": whole_us(request.finish_s), **place}

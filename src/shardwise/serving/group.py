@@ -6,7 +6,7 @@ a step's time is linear in the clock. So a whole stretch of steps has a closed f
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from shardwise.serving.request import Request
@@ -45,7 +45,7 @@ class Clock:
 
 
 class Stretch(NamedTuple):
-    """Steps with the same requests, as a watcher is told of them. `batches` are those of the first."""
+    """Steps with the same requests, as a watcher is told of them. From `batches` on, of the first."""
 
     group: "Group"
     start_s: float
@@ -183,6 +183,12 @@ class Group:
             now_s,
             self._steps,
             [engine.batch(clock, self._decodes) for engine in engines],
-            sum(len(engine.waiting) for engine in engines),
+            sum(_waiting_at(engine, self._start_s) for engine in engines),
             max(engine.blocks.share_used(clock) for engine in engines),
         )
+
+
+def _waiting_at(engine: Scheduler, time_s: float) -> int:
+    """Leaves out those that have come since, one of which may be what ended the stretch."""
+    later = takewhile(lambda request: request.ready_s > time_s, reversed(engine.waiting))
+    return len(engine.waiting) - sum(1 for _ in later)
