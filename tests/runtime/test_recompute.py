@@ -169,3 +169,25 @@ def test_selective_recompute_repeats_only_some_of_the_matmuls():
     (plain, least), (selective, flops), (_, most) = step(), step(selective=True), step(selective=False)
     torch.testing.assert_close(selective, plain)
     assert 0.2 < (flops - least) / (most - least) < 0.8
+
+
+def test_selective_recompute_repeats_a_kernel_that_draws_its_own_dropout():
+    """CUDA's fused attention does, and a CPU's does not, so an operator of the same name stands in."""
+    library = torch.library.Library("aten", "FRAGMENT")
+    library.define("_scaled_dot_product_stand_in(Tensor query, float dropout_p=0.0) -> Tensor")
+    library.impl("_scaled_dot_product_stand_in", lambda query, p=0.0: torch.rand_like(query) + p, "CPU")
+
+    class Layer(nn.Linear):
+        def forward(self, hidden):
+            attended = hidden * torch.ops.aten._scaled_dot_product_stand_in(hidden.detach(), 0.1)
+            return super().forward(nn.functional.dropout(attended, 0.5)).tanh()
+
+    def gradient(**plan):
+        torch.manual_seed(0)
+        model = nn.Sequential(Layer(16, 16))
+        if plan:
+            apply_features(model, {"recompute": True, "recompute_plan": {"apply_modules": ["0"], **plan}})
+        model(torch.randn(4, 16)).sum().backward()
+        return model[0].weight.grad
+
+    torch.testing.assert_close(gradient(selective=True), gradient())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from shardwise.runtime.features.nested import map_leaves
 from shardwise.runtime.features.recorded import Recording
@@ -41,20 +41,23 @@ def _non_reentrant(inner: Call, args: Args, kwargs: Kwargs, selective: bool) -> 
         values = tuple(_put(value, tensors) for value in arguments)
         return inner(values[:count], dict(zip(names, values[count:], strict=True)))
 
+    if selective:
+        return checkpoint(run, *slots, use_reentrant=False, context_fn=_selective)
     return checkpoint(
-        run, *slots, use_reentrant=False, context_fn=_selective if selective else noop_context_fn
-    )
+        run, *slots, use_reentrant=False
+    )  # torch.compile refuses the default context_fn by name
 
 
 def _selective() -> tuple[Any, Any]:
     """Contexts that keep the results of attention and of every other matmul, as torchtitan's do."""
     turns = {recomputing: cycle((True, False)) for recomputing in (False, True)}
 
-    def keeps(context: Any, operator: Any, *_: Any, **__: Any) -> bool:
-        name = operator.name()
-        return name.startswith("aten::_scaled_dot_product") or (
-            name in _MATMULS and next(turns[context.is_recompute])
-        )
+    def keeps(context: Any, operator: Any, *args: Any, **kwargs: Any) -> bool:
+        if operator.name().startswith("aten::_scaled_dot_product"):
+            # A kernel that draws its own dropout must run again, or the draws after it would not repeat.
+            names = (argument.name for argument in operator._schema.arguments)
+            return not (dict(zip(names, args, strict=False)) | kwargs).get("dropout_p")
+        return operator.name() in _MATMULS and next(turns[context.is_recompute])
 
     return create_selective_checkpoint_contexts(keeps)  # type: ignore[no-any-return]
 
