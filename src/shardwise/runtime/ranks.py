@@ -53,6 +53,20 @@ def joined(timeout_s: float, store: dist.Store | None = None) -> Iterator[torch.
     dist.destroy_process_group()  # not after a failure: it would wait for the ranks that are gone
 
 
+def synchronize(device: torch.device) -> None:
+    """Wait for the device's queued work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def largest(value: float, device: torch.device) -> float:
+    """Over all ranks, each of which waits for the others."""
+    values = torch.tensor(value, dtype=torch.int64 if isinstance(value, int) else None, device=device)
+    if dist.is_initialized():
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.item()
+
+
 def _keep_freed_memory() -> None:
     """As an accelerator's allocator does. Otherwise every large tensor faults its pages in afresh."""
     if platform.libc_ver()[0] == "glibc":

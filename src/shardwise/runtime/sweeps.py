@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardwise.calibration.sweeps import Shape
+from shardwise.runtime.ranks import largest, synchronize
 from shardwise.runtime.trainer.meshes import mesh_of
 
 _ROUNDS = 5
@@ -26,23 +27,16 @@ def time_shapes(shapes: Sequence[Shape], device: torch.device) -> list[float]:
 def _time_s(call: Callable[[], object], device: torch.device) -> float:
     def round_s(calls: int) -> float:
         dist.barrier()
-        _wait(device)
+        synchronize(device)
         start_s = time.perf_counter()
         for _ in range(calls):
             call()
-        _wait(device)
-        slowest = torch.tensor((time.perf_counter() - start_s) / calls, device=device)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        return slowest.item()
+        synchronize(device)
+        return largest((time.perf_counter() - start_s) / calls, device)
 
     call()
     calls = max(1, min(_MOST_CALLS, int(_ROUND_S / round_s(1))))
     return median(round_s(calls) for _ in range(_ROUNDS))
-
-
-def _wait(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
 
 
 def _random(shape: Shape, device: torch.device, *sizes: int) -> torch.Tensor:
@@ -60,14 +54,15 @@ def _add(shape: Shape, device: torch.device) -> Callable[[], object]:
 
 
 def _attention(shape: Shape, device: torch.device) -> Callable[[], object]:
+    grouped = device.type == "cpu" or shape["dtype"] != "fp32"  # else no fused kernel takes fewer KV heads
     inputs = [
         _random(
             shape, device, shape["batch"], shape[heads], shape["seq_len"], shape["head_dim"]
         ).requires_grad_()
-        for heads in ("heads", "kv_heads", "kv_heads")
+        for heads in ("heads", *["kv_heads" if grouped else "heads"] * 2)
     ]
     query, key, value = inputs
-    forward = partial(scaled_dot_product_attention, query, key, value, is_causal=True, enable_gqa=True)
+    forward = partial(scaled_dot_product_attention, query, key, value, is_causal=True, enable_gqa=grouped)
     if shape["op"] == "attention":
         return forward
     output = forward()

@@ -9,12 +9,12 @@ from statistics import median
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoConfig, AutoModel
 
 from shardwise.calibration.vision_probes import TowerTask
 from shardwise.runtime.peak_memory import peak_memory
+from shardwise.runtime.ranks import largest, synchronize
 
 _MERGERS = ("merger", "projector")  # in the names of the weights that train in a frozen tower
 
@@ -40,8 +40,7 @@ def time_tower(payload: TowerTask, device: torch.device, report: Callable[[float
         start_s = time.perf_counter()
         torch.stack([each.sum() for each in image_features(model, inputs)]).sum().backward()
         model.zero_grad()
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
+        synchronize(device)
         return time.perf_counter() - start_s
 
     with peak_memory(device) as peak:  # also the warm-up
@@ -49,11 +48,11 @@ def time_tower(payload: TowerTask, device: torch.device, report: Callable[[float
     held_bytes = sum(each.nbytes for each in chain(model.parameters(), model.buffers(), inputs.values()))
     times_s = []
     for _ in range(payload.repeats):
-        _largest(0, device)  # the ranks start together
-        times_s.append(_largest(step(), device))
+        largest(0, device)  # the ranks start together
+        times_s.append(largest(step(), device))
         report(times_s[-1])
     return TowerTiming(
-        times_s=tuple(times_s), allocated_bytes=round(_largest(held_bytes + peak.bytes, device))
+        times_s=tuple(times_s), allocated_bytes=round(largest(held_bytes + peak.bytes, device))
     )
 
 
@@ -88,11 +87,3 @@ def image_features(model: Any, inputs: dict[str, Tensor]) -> list[Tensor]:
 
 def _dtype(task: TowerTask) -> torch.dtype:
     return torch.float32 if task.precision == "fp32" else torch.bfloat16
-
-
-def _largest(value: float, device: torch.device) -> float:
-    if not dist.is_initialized():
-        return value
-    values = torch.tensor(float(value), device=device)
-    dist.all_reduce(values, dist.ReduceOp.MAX)
-    return float(values)

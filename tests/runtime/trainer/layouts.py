@@ -39,6 +39,10 @@ MODELS = {
     "shared": LLAMA
     | _EXPERTS
     | {"model_type": "qwen2_moe", "num_experts": 4, "shared_expert_intermediate_size": 16},
+    "windowed": LLAMA
+    | _EXPERTS
+    | {"model_type": "qwen2_moe", "num_experts": 4, "shared_expert_intermediate_size": 16}
+    | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
     "oss": LLAMA
     | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
     "mla": LLAMA

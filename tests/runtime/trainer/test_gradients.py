@@ -1,7 +1,9 @@
 """Every kind of parallelism on two real ranks, and pairs of them on four, with sequences of uneven length."""
 
 import pytest
+import torch
 
+from shardwise.runtime.trainer.meshes import mesh_of
 from tests.runtime.ranks import run_on_ranks
 from tests.runtime.trainer.layouts import misses
 
@@ -14,11 +16,12 @@ CASES = {
         ("tied", {"zero": 0}),
         ("llama", {"framework": "fsdp", "recompute_layers": 2, "attention": "unfused"}),
         ("tied", LEAN),
+        ("llama", {"compile": True, "micro_batch": 4, "recompute": "full"}),
         ("gpt2", {"recompute": "full", "chunk_loss": True}),
         ("llama", {"tp": 2, "micro_batch": 4, "recompute": "selective", **VARIABLE}),
         ("tied", {"tp": 2, "micro_batch": 4, "sequence_parallel": False}),
         ("gemma", {"tp": 2, "micro_batch": 4}),
-        ("mistral", {"cp": 2, "micro_batch": 4, **VARIABLE}),
+        ("mistral", {"cp": 2, "micro_batch": 2, "recompute": "selective", **VARIABLE}),
         ("llama", {"pp": 2, "schedule": "gpipe", "micro_batch": 2, **VARIABLE}),
         ("tied", {"pp": 2, "stage_layers": [1, 3], **LEAN, **VARIABLE}),
         ("gemma", {"pp": 2, "stage_layers": [0, 4], "micro_batch": 8}),
@@ -28,7 +31,7 @@ CASES = {
         ("moe", {"ep": 2, "micro_batch": 2, "recompute": "full", **VARIABLE}),
         ("oss", {"ep": 2, "micro_batch": 4, "zero": 0}),
         ("mla", {"ep": 2, "micro_batch": 4}),
-        ("shared", {"tp": 2, "micro_batch": 4}),
+        ("windowed", {"tp": 2, "micro_batch": 4}),
         ("shared", {"tp": 2, "ep": 2, "etp": 1, "micro_batch": 4}),
         ("llama", {"pp": 2, "micro_batch": 4, "precision": "bf16", **VARIABLE}),
         ("tied", {"tp": 2, "micro_batch": 4, "precision": "bf16"}),
@@ -53,11 +56,18 @@ CASES = {
 
 
 def on_two():
+    torch.compiler.set_stance(force_backend="aot_eager")  # Inductor would take a minute, and a C++ compiler
     return [misses(*case) for case in CASES[2]]
 
 
 def on_four():
-    return [misses(*case) for case in CASES[4]]
+    return [misses(*case) for case in CASES[4]] + [group_timeouts_s()]
+
+
+def group_timeouts_s():
+    mesh = mesh_of("cpu", torch.distributed.group.WORLD, outer=2, inner=2)
+    backends = (group._get_backend(torch.device("cpu")) for group in mesh.get_all_groups())
+    return [each.options._timeout.total_seconds() for each in backends]
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +91,13 @@ def test_loss_and_gradients_match_one_process(results, ranks, index):
     assert 0 < results[ranks][0][index][1] < rounding
 
 
+def test_a_subgroup_has_the_worlds_timeout(results):
+    assert results[4][0][-1] == [120, 120]
+
+
 def test_one_seed_gives_the_same_weights_and_batches_on_every_layout(results):
     first = {}
     for ranks, cases in CASES.items():
-        for (model, settings), (loss, _) in zip(cases, results[ranks][0], strict=True):
+        for (model, settings), (loss, _) in zip(cases, results[ranks][0][: len(cases)], strict=True):
             if "precision" not in settings:
                 assert loss == pytest.approx(first.setdefault(model, loss), rel=1e-5), settings

@@ -5,9 +5,9 @@ right, so the causal mask, with the layer's window, is all that is needed.
 """
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AttentionInterface
@@ -18,23 +18,39 @@ from shardwise.runtime.trainer.exchanges import trade
 _NAME = "shardwise"
 
 
-def attend_across(model: Any, layers: list[nn.Module], cp: DeviceMesh, eager: bool) -> None:
+class _Masks:
+    """The newest mask of each window, which all of a chunk's layers share."""
+
+    def __init__(self) -> None:
+        self._newest: dict[int | None, Tensor] = {}
+
+    def of(self, query: Tensor, window: int | None) -> Tensor:
+        """It is made in place, since it has the square of the whole sequence's length."""
+        length = query.shape[2]
+        if window not in self._newest or self._newest[window].shape[-1] != length:
+            seen = query.new_ones(1, 1, length, length).tril_().triu_(1 - (window or length))
+            self._newest[window] = seen.log_()
+        return self._newest[window]
+
+
+def attend_across(model: Any, layers: Mapping[int, nn.Module], cp: DeviceMesh, eager: bool) -> None:
+    """`layers` are those that this rank holds, by their place in the model."""
     AttentionInterface.register(_NAME, _attend)
-    model.config._attn_implementation = _NAME
-    for layer in layers:
-        vars(layer.self_attn)["_across"] = (cp, eager)
+    config, masks = model.config, _Masks()
+    config._attn_implementation = _NAME
+    for place, layer in layers.items():
+        kinds = getattr(config, "layer_types", None)  # some models tell only their mask of the window
+        window = config.sliding_window if kinds and kinds[place] == "sliding_attention" else None
+        vars(layer.self_attn)["_across"] = (cp, eager, window, masks)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any = None, **options: Any) -> Any:
     """The tensors are [batch, heads, sequence, width], and the result has heads after the sequence."""
-    cp, eager = module._across
+    cp, eager, window, masks = module._across
     if cp.size() > 1:
         query, key, value = (_swap(each, cp) for each in (query, key, value))
-    places, mask = torch.arange(query.shape[2], device=query.device), None
-    window = options.get("sliding_window") or len(places)
-    if eager or window < len(places):
-        back = places[:, None] - places
-        mask = query.new_zeros(1, 1, *back.shape).masked_fill_((back < 0) | (back >= window), -torch.inf)
+    window = options.get("sliding_window") or window
+    mask = masks.of(query, window) if eager or (window and window < query.shape[2]) else None
     attend = sys.modules[type(module).__module__].eager_attention_forward if eager else sdpa_attention_forward
     options.pop("attention_mask", None)
     output = attend(module, query, key, value, mask, **options)[0]

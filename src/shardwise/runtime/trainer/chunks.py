@@ -67,10 +67,10 @@ def build_chunk(task: Task, index: int, meshes: Meshes, source: Source) -> Chunk
             layers[place] = _Elsewhere()
     _build_ends(chunk, task, meshes, source)
     if layout.tp * layout.cp > 1:
-        attend_across(model, [layers[place] for place in own], meshes.cp, chunk.eager)
+        attend_across(model, {place: layers[place] for place in own}, meshes.cp, chunk.eager)
+    for place in own if layout.compile else ():  # inside the features, which would break its graph
+        layers[place].forward = torch.compile(layers[place].forward)
     apply_features(model, _own_features(task.features, chunk, names))
-    for place in own if layout.compile else ():
-        layers[place].compile()
     _shard(chunk, layout, meshes.fsdp, root=True)
     return chunk
 

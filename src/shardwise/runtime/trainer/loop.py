@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.utils import logging
 
 from shardwise.runtime.peak_memory import held_bytes, peak_memory
+from shardwise.runtime.ranks import largest, synchronize
 from shardwise.runtime.trainer import checkpoints
 from shardwise.runtime.trainer.export import export
 from shardwise.runtime.trainer.optimizer import Optimizer
@@ -47,17 +48,25 @@ def train(task: Task, device: torch.device, report: Callable[[Step], None]) -> M
         report(steps[-1])
     if task.export:
         export(task, task.export, replica)
-    worst = torch.tensor(allocated_bytes, device=device)
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    unfused = replica.chunks[0].eager and task.layout.attention == "flash"
+    why = _why_unfused(task, replica, device) if task.layout.attention == "flash" else None
     return Measurement(
-        layout=replace(task.layout, attention="unfused") if unfused else task.layout,
-        notes=(f"transformers has no fused attention for {task.job.model.name}, so it ran unfused.",)
-        * unfused,
+        layout=replace(task.layout, attention="unfused") if why else task.layout,
+        notes=(f"{why}, so it ran unfused.",) if why else (),
         losses=tuple(losses),
         steps=tuple(steps),
-        allocated_bytes=int(worst),
+        allocated_bytes=int(largest(allocated_bytes, device)),
     )
+
+
+def _why_unfused(task: Task, replica: Replica, device: torch.device) -> str | None:
+    model = task.job.model
+    if replica.chunks[0].eager:
+        return f"transformers has no fused attention for {model.name}"
+    attention = model.layers[0].attention
+    grouped = getattr(attention, "kv_heads", attention.heads) < attention.heads
+    if grouped and task.layout.precision == "fp32" and device.type == "cuda":
+        return "CUDA has no fused fp32 attention for grouped KV heads"
+    return None
 
 
 def _states(replica: Replica, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -78,8 +87,7 @@ def _step(task: Task, replica: Replica, optimizer: Optimizer, number: int) -> St
     torch.manual_seed(zlib.crc32(f"{task.seed} {number} {dist.get_rank() // task.layout.tp}".encode()))
     loss = replica.forward_backward(batch)
     norm = optimizer.step(number, device)
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
+    synchronize(device)
     time_s = time.perf_counter() - start_s
     return Step(
         step=number, loss=float(loss), grad_norm=float(norm), tokens=sum(map(len, batch)), time_s=time_s

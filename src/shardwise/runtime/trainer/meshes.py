@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from shardwise.training.layout import Layout
 
@@ -23,9 +25,14 @@ class Meshes:
 
 
 @cache
-def mesh_of(kind: str, world: object, **sizes: int) -> DeviceMesh:
+def mesh_of(kind: str, world: Any, **sizes: int) -> DeviceMesh:
     """Remembered for each world, since a group keeps its threads and buffers for as long as that lasts."""
-    return init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    mesh = init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    if kind in ("cpu", "cuda"):  # a new group would wait its backend's default time, and not the world's
+        timeout = world._get_backend(torch.device(kind)).options._timeout
+        for group in mesh.get_all_groups():
+            _set_pg_timeout(timeout, group)
+    return mesh
 
 
 def build_meshes(layout: Layout, device: torch.device) -> Meshes:
