@@ -68,7 +68,8 @@ def test_under_torchrun_a_crash_on_another_rank_reaches_rank_0_and_the_rest_stil
     script.write_text(
         "import os\nfrom shardwise.runtime.launch import launch_each\n"
         "own = ['sum', 'crash', 'sum'] if os.environ['RANK'] == '0' else []\n"
-        f"for each in launch_each({WORK!r}, own, 2, 120): print(each)"
+        f"for each in launch_each({WORK!r}, own, 2, 120): print(each)\n"
+        f"for each in launch_each({WORK!r}, own[:1], 2, 120): print(each)"
     )
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     env = os.environ | {"TMPDIR": str(tmp_path)}
@@ -80,4 +81,4 @@ def test_under_torchrun_a_crash_on_another_rank_reaches_rank_0_and_the_rest_stil
         check=True,
         timeout=300,
     )
-    assert done.stdout.splitlines() == ["2.0", "Rank 1 failed with KeyError: 'the cause'", "2.0"]
+    assert done.stdout.splitlines() == ["2.0", "Rank 1 failed with KeyError: 'the cause'", "2.0", "2.0"]

@@ -100,7 +100,7 @@ def _exchange(
 
 
 def _run(operations: list[dist.P2POp], described: list[torch.Tensor]) -> None:
-    """Waits for the receives only. The sends come first, one for each of the `described` tensors.
+    """The sends come first, one for each of the `described` tensors. Only a fused batch waits for them.
 
     A neighbour may take our shape only after we take its tensor, as when interleaving as many micro-batches
     as stages. A send must stay alive, so its tensor keeps it: that is delivered after its shape.

@@ -84,6 +84,10 @@ class _Peers:
         met: tuple[Any, int, int] = next(dist.rendezvous("env://")) if under_torchrun() else (None, 0, 1)
         self._store, self.rank, self._count = met
         self._turns = count()
+        # torchrun's store outlives a call and a restart, so each call has keys of its own.
+        self._prefix = f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        if self._store:
+            self._prefix += f"/{self._store.add(f'{self._prefix}/calls/{self.rank}', 1)}"
 
     def meeting(self) -> str | None:
         return self._store and self._key()
@@ -96,7 +100,7 @@ class _Peers:
         return [pickle.loads(self._store.get(f"{key}/{rank}")) for rank in range(self._count)]
 
     def _key(self) -> str:
-        return f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(self._turns)}"
+        return f"{self._prefix}/{next(self._turns)}"
 
 
 def _in_this_process(

@@ -1,5 +1,6 @@
 """Running probes with our own trainer."""
 
+import gc
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -42,6 +43,9 @@ def run_probe(payload: tuple[Probe, int], device: torch.device, report: Callable
     from shardwise.runtime.vision_probe import time_tower
 
     probe, repeats = payload
+    # Probes share a process. An earlier one's weights would count here, and its shapes make graphs dynamic.
+    torch.compiler.reset()
+    gc.collect()
     if probe.shapes:
         return Outcome(times_s=tuple(time_shapes(probe.shapes, device)))
     if probe.tower:

@@ -46,6 +46,8 @@ def count_step(
         raise InputError("count_tokens got no micro-batches; pass all those of the step.")
     mean = torch.stack(counts).sum(0) / len(counts)
     if distributed.is_available() and distributed.is_initialized():
+        if device.type not in distributed.get_backend_config(group):  # FSDP may keep the weights on the host
+            mean = mean.to(torch.accelerator.current_accelerator())
         distributed.all_reduce(mean, group=group)
         mean /= distributed.get_world_size(group)
     mean = torch.where(mean > 0, mean, 1)

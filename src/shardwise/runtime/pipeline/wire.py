@@ -64,8 +64,8 @@ class Wire:
     def finish(self, loss: Tensor) -> Tensor:
         """The sum of the ranks' losses.
 
-        A message shorter than its buffer arrives without complaint, so the same sum checks that the ranks
-        agreed on every shape.
+        Under gloo a message shorter than its buffer arrives without complaint, so the same sum checks that
+        the ranks agreed on every shape. NCCL may wait until its timeout instead.
         """
         for message in self._lists:
             message.wait()
