@@ -1,4 +1,4 @@
-"""Ctrl-C, which a terminal sends to every process of a command."""
+"""Ctrl-C, which a terminal sends to every process of a command; and a kill of the first alone."""
 
 import os
 import signal
@@ -16,7 +16,8 @@ PLAN = (
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it finds the workers in /proc")
-def test_a_serving_plan_ends_quietly_with_its_workers():
+@pytest.mark.parametrize("killed", [False, True], ids=["Ctrl-C", "kill"])
+def test_a_serving_plan_ends_quietly_with_its_workers(killed):
     with subprocess.Popen(
         [sys.executable, "-m", "shardwise", *PLAN.split()],
         stderr=subprocess.PIPE,
@@ -27,8 +28,10 @@ def test_a_serving_plan_ends_quietly_with_its_workers():
         while command.poll() is None and len(children.read_text().split()) < 3:
             time.sleep(0.02)
         time.sleep(0.3)
-        os.killpg(command.pid, signal.SIGINT)
-        assert b"Traceback" not in command.communicate(timeout=60)[1]
-    assert command.returncode == 130
-    with pytest.raises(ProcessLookupError):
-        os.killpg(command.pid, 0)
+        if killed:
+            command.kill()
+        else:
+            os.killpg(command.pid, signal.SIGINT)
+        # The workers hold the pipe too, so it closes only once they have all ended.
+        assert b"Traceback" not in command.communicate(timeout=20)[1]
+    assert command.returncode == (-signal.SIGKILL if killed else 130)

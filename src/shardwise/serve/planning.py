@@ -1,10 +1,7 @@
 """Planning a deployment, from users' options to a result and saved files."""
 
 import math
-import signal
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,12 +12,13 @@ from shardwise.formats.calibration import load_calibration
 from shardwise.formats.deployment_file import deployment_text
 from shardwise.formats.launch_commands import launch_scripts
 from shardwise.formats.origin import Origin
-from shardwise.formats.serving_cast.write import serving_cast_files
+from shardwise.formats.serving_cast import serving_cast_files
 from shardwise.formats.traffic import is_paced, traffic_from
 from shardwise.hardware.catalogue import load_device
 from shardwise.models.catalogue import hub_id
 from shardwise.serve.answering import answer_question, with_curves
 from shardwise.serve.inputs import model_of, origin_of
+from shardwise.serve.workers import mapping_on
 from shardwise.serving.planning.goal import PINS, PlanSettings, Targets
 from shardwise.serving.planning.result import Plan, Planned
 from shardwise.serving.planning.search import Search
@@ -52,17 +50,13 @@ def plan(
         share=round(given.get("percentile", 90) / 100, 6),
     )
     space = _space(origin, draft, given, load, targets, calibration)
-    with ExitStack() as stack:
-        pool = None
-        if workers > 1:  # Ctrl-C reaches the workers too, but it is for this process to end them
-            pool = ProcessPoolExecutor(workers, None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
-            stack.callback(pool.shutdown, cancel_futures=True)
+    with mapping_on(workers) as spread:
         search = Search(
             space=space,
             targets=targets,
             prices=_prices(given),
             top=given.get("top", 3),
-            map=pool.map if pool else map,
+            map=spread,
         )
         result = answer_question(search, given, load)
         if curves and result.plans:

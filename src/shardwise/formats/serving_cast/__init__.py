@@ -3,6 +3,7 @@
 from shardwise.formats.serving_cast.operators import operator_table, operator_trace, representative_passes
 from shardwise.formats.serving_cast.setup import Setup, in_cast_terms, read_setup
 from shardwise.formats.serving_cast.summary import summary_of, summary_text
+from shardwise.formats.serving_cast.write import serving_cast_files
 
 __all__ = [
     "Setup",
@@ -11,6 +12,7 @@ __all__ = [
     "operator_trace",
     "read_setup",
     "representative_passes",
+    "serving_cast_files",
     "summary_of",
     "summary_text",
 ]
