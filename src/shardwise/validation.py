@@ -55,16 +55,14 @@ def _counts(value: object) -> object:
 
 
 Word = BeforeValidator(_word)  # a choice, in any letter case
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)  # keeps `_`
 Items = BeforeValidator(_items)  # a list, one value, or values between commas
 Counts = BeforeValidator(_counts)  # a list, or text such as 1,2x3,1 for 1,2,2,2,1
 PathText = BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)
 Suffixed = _with_suffixes({"k": 2**10, "m": 2**20})  # 8k is 8,192
 Size = Annotated[int, Suffixed, Field(gt=0)]
-Amount = Annotated[
-    float,
-    _with_suffixes({"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}),
-    Field(gt=0, le=1e18, allow_inf_nan=False),
-]  # 15T is 15e12
+Metric = _with_suffixes({"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12})  # 15T is 15e12
+Amount = Annotated[float, Metric, Field(gt=0, le=1e18, allow_inf_nan=False)]
 
 
 def validate(schema: type[Schema], data: Mapping[str, Any], place: Callable[[str], str]) -> Schema:

@@ -60,6 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except OSError as error:  # such as a full disk under standard output
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)
     except RunError as error:
         print(f"Error: {error}" + f" Its output is in {error.log}." * bool(error.log), file=sys.stderr)
         sys.exit(1)

@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import MODEL, CalibrationFile, Html, Json, Model, Models, Output, Runs
+from shardwise.cli.options import (
+    MODEL,
+    CalibrationFile,
+    Html,
+    Json,
+    Model,
+    Models,
+    Output,
+    Runs,
+    check_outputs,
+)
 from shardwise.cli.settings import Group, with_settings
 from shardwise.errors import InputError, flag
 
@@ -159,5 +169,6 @@ def compare(
     from shardwise.cli.output import emit
     from shardwise.report.comparison import serving_comparison_report
 
+    check_outputs({"runs": runs, "output": output, "calibration": calibration, "html": html})
     result = serve.compare(runs, models=models, output=output, calibration=calibration)
     emit(lambda: serving_comparison_report(result), result.to_dict if json else None, html)

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from shardwise.cli.options import check_outputs
 from shardwise.errors import flag
 
 Command = Callable[..., None]
@@ -82,6 +83,7 @@ class _SettingsCommand(TyperCommand):
 def _with_parameters(command: Command, parameters: Sequence[inspect.Parameter]) -> Command:
     @wraps(command)
     def call(**arguments: Any) -> None:
+        check_outputs(arguments)
         command(**arguments)
 
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -104,6 +104,8 @@ def read_deployment(path: Path) -> DeploymentFile:
     """Paths in the file start from its own folder. `draft_model` comes back as `draft`, not as a setting."""
     content = keyed(read_yaml(path))
     check_version(content, path, "deployment", FORMAT_VERSION)
+    if "global_batch" in content:
+        raise InputError(f"{path}: this is a training plan; give it to `shardwise train estimate --from`.")
     del content["format_version"]
     models = {key: content.pop(key, None) for key in _MODELS}
     listed = content.get("pools") or []

@@ -10,8 +10,7 @@ from shardwise.errors import InputError
 from shardwise.files import check_version, read_yaml
 from shardwise.formats.features import Features, LossType, read_features
 from shardwise.formats.lengths import with_lengths
-from shardwise.formats.origin import Flags, beside, keyed, model_entry, read_origin
-from shardwise.formats.origin import Origin as Origin
+from shardwise.formats.origin import Flags, Origin, beside, keyed, model_entry, read_origin
 from shardwise.hardware.catalogue import device_from_datasheet, load_device, to_datasheet
 from shardwise.hardware.device import Device
 from shardwise.training.estimate import JOB_SETTINGS, Estimate
@@ -73,6 +72,8 @@ def read_plan(path: Path) -> PlanFile:
     """A name that a plan gives for its model or device may be a path from the plan's own folder."""
     content = keyed(read_yaml(path))
     check_version(content, path, "plan", FORMAT_VERSION)
+    if content.keys() & {"engine", "replicas", "pools"}:
+        raise InputError(f"{path}: this is a deployment; give it to `shardwise serve simulate --from`.")
     model, device, flags = (content.pop(key, None) for key in ("model", "device", "script_flags"))
     for key in ("format_version", "predicted", "parts"):
         content.pop(key, None)

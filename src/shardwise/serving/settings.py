@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from shardwise.serving.deployment import Dtype, Role, Router
 from shardwise.serving.engines import EngineName
-from shardwise.validation import Amount, PathText, Size, Word
+from shardwise.validation import Amount, Metric, PathText, Size, Word
 
 MAX_ENGINES = 16_384  # replicas * attention_dp * pp, over all pools
 MAX_REQUESTS = 10_000_000
@@ -20,7 +20,7 @@ LoadKind = Literal["poisson", "even", "gamma", "closed", "offline", "static"]
 _Ranks = Annotated[Size, Field(le=MAX_ENGINES)]
 _Tokens = Annotated[Size, Field(le=MAX_TOKENS)]
 _Requests = Annotated[Size, Field(le=MAX_REQUESTS)]
-_Figure = Annotated[float, Field(ge=1e-6, le=1e9)]
+_Figure = Annotated[float, Metric, Field(ge=1e-6, le=1e9)]
 _Link = Annotated[float, Field(ge=1e-6)]  # may be inf
 _Dtype = Annotated[Dtype, Word]
 

@@ -10,7 +10,8 @@ from shardwise.formats.feature_settings import SWITCHED_OFF, feature_settings
 from shardwise.formats.features import LossType, read_features
 from shardwise.formats.lengths import with_lengths
 from shardwise.formats.megatron import Script, read_script, script_from_flags
-from shardwise.formats.plan_file import Origin, read_plan
+from shardwise.formats.origin import Origin
+from shardwise.formats.plan_file import read_plan
 from shardwise.hardware.catalogue import load_device
 from shardwise.hardware.device import Device
 from shardwise.models.architecture import MAX_LAYERS, Model
