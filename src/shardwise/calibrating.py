@@ -44,7 +44,8 @@ def calibrate(
     found = measurements.gather(paths, None if models is None else Path(models), given, pooled=from_priors)
     fitted, result = pipeline.calibrate(found, start, progress or (lambda _: None))
     if not result.figures:
-        raise InputError(f"No run is left to fit. {result.notes[-1]}")
+        why = result.notes[-1] if result.notes else "None has a measured time or memory; add one of those."
+        raise InputError(f"No run is left to fit. {why}")
     notes = list(result.notes)
     for job, rows in result.held_out.items() if held_out is not None else ():
         write_table(

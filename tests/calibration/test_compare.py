@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from shardwise import InputError, train
+from shardwise import InputError, serve, train
 from tests.support import write_config
 
 HEADER = "id,note,model,device,devices,seq_len,global_batch,tp,pp,vpp,memory_stage,step_time_s"
@@ -13,6 +13,32 @@ def compare(folder, *rows, header=HEADER):
     write_config(folder)
     (folder / "runs.csv").write_text("\n".join([header, *rows]))
     return train.compare(folder / "runs.csv", models=folder, output=folder / "out.csv")
+
+
+def test_columns_and_cells_that_set_nothing_are_named(tmp_path):
+    header = (
+        "model,device,devices,seq_len,global_batch,tensor_parallel_size,micro_batch_size,owner,step_time_s"
+    )
+    result = compare(tmp_path, "model,h100-sxm,8,4096,16,2,2,me,n/a", header=header)
+    assert result.notes == (
+        "Columns that set nothing: tensor_parallel_size (is it tp?), "
+        "micro_batch_size (is it micro_batch?), owner.",
+        "step_time_s is 0 or no number in 1 of the rows, and counts as empty there.",
+    )
+    assert compare(tmp_path, "a,x,model,h100-sxm,8,4096,16,2,2,,,1.5").notes == ()
+    assert train.compare(tmp_path / "out.csv", models=tmp_path).notes == ()
+
+
+def test_serving_finds_models_beside_its_table_and_says_when_one_cannot_fit(tmp_path):
+    (tmp_path / "models").mkdir()
+    write_config(tmp_path / "models")
+    rows = (f"{model},h100-sxm,100,5,3" for model in ("model", "llama-3.1-70b"))
+    (tmp_path / "runs.csv").write_text(
+        "\n".join(["model,device,input_tokens,output_tokens,num_requests", *rows])
+    )
+    result = serve.compare(tmp_path / "runs.csv")
+    assert result.unanswered == 0
+    assert len(result.notes) == 1 and "llama-3.1-70b does not fit" in result.notes[0]
 
 
 def test_a_row_is_priced_as_estimate_prices_it(tmp_path):

@@ -138,3 +138,15 @@ def test_real_logs_and_results_are_fitted(run):
         sum(figure[name] for figure in result["figures"]) for name in ("error_before", "error_fitted")
     )
     assert fitted < before
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "words"), [("step_time_s", 2300, "units"), ("oom", "true", "time or memory")]
+)
+def test_runs_that_cannot_be_fitted_write_nothing(run, tmp_path, column, cell, words):
+    rows = [f"llama-3.1-8b,h100-sxm,8,8192,{batch},{cell}" for batch in (16, 24, 32)]
+    (tmp_path / "runs.csv").write_text(
+        "\n".join([f"model,device,devices,seq_len,global_batch,{column}", *rows])
+    )
+    assert words in run("calibrate runs.csv --output cal.json", status=2)
+    assert not (tmp_path / "cal.json").exists()

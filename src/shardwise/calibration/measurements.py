@@ -40,11 +40,8 @@ def gather(
     """`given` fills the cells that a file leaves empty. `pooled` data comes from many clusters, not one."""
     found, recorded = Measurements(), Recorded(given)
     for path, named in _files(paths):
-        beside = path.parent / "models"
         try:
-            if not recorded.add(path) and not _add(
-                found, path, _table(path, given), models or (beside if beside.is_dir() else None), pooled
-            ):
+            if not recorded.add(path) and not _add(found, path, _table(path, given), models, pooled):
                 raise InputError(f"{path}: it has no measured runs, kernels or collectives.")
         except InputError as error:
             if named:
@@ -155,6 +152,7 @@ def _runs(
             )
     if not runs:
         raise InputError(faults[0] if faults else f"{path}: no row has a measured {' or '.join(figures)}.")
+    found.notes += [f"{path}: {note}" for note in rows.unread(_KNOWN)]
     found.notes += [f"Left out {fault}" for fault in faults]
     return runs
 

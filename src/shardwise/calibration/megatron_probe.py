@@ -7,9 +7,7 @@ from pathlib import Path
 
 from shardwise.calibration.processes import run_to_end
 from shardwise.errors import InputError, RunError
-from shardwise.formats.megatron import Script, log_lines
-from shardwise.formats.megatron.probe_flags import probe_flags
-from shardwise.formats.megatron.write_layout import is_mindspeed
+from shardwise.formats.megatron import Script, log_lines, needs_one_connection, probe_flags
 from shardwise.formats.shell import restart
 from shardwise.training.job import Job
 from shardwise.training.layout import Layout
@@ -105,6 +103,6 @@ def _environment(script: Script, job: Job, layout: Layout, folder: Path) -> dict
     connections = "CUDA_DEVICE_MAX_CONNECTIONS"
     if layout.zero > 1 and environment.get(connections) == "1":
         del environment[connections]  # Megatron-FSDP refuses it
-    elif layout.zero < 2 and (layout.tp > 1 or layout.cp > 1 or is_mindspeed(job)):
+    elif needs_one_connection(job, layout):
         environment[connections] = "1"
     return environment

@@ -18,7 +18,8 @@ from shardwise.costs.constants import Calibration
 
 _FOLDS = 5
 _WILD = math.log(2)  # a run is wild if it misses so much more than its fellows, and four times their scatter
-_SAY = {"bursts": 200, "lasting": 5, "runs": 12}  # independent measurements that one source is worth
+_ABSURD = math.log(100)  # no cluster differs so much from its datasheet, whatever the other runs say
+SAY = {"bursts": 200, "lasting": 5, "runs": 12}  # independent measurements that one source is worth
 
 
 @dataclass(slots=True)
@@ -73,7 +74,7 @@ def _fit_kernels(state: _Progress, seen: list[Observation], stage: str) -> None:
         replace(each, fold=fold)
         for each, fold in zip(seen, _folds(state, [each.group for each in seen]), strict=True)
     ]
-    fit = Fit(state.calibration, seen, _SAY[stage], state.local)
+    fit = Fit(state.calibration, seen, SAY[stage], state.local)
     before = fit.misses
     fit.improve(6)
     held_out = fit.misses.copy()
@@ -99,7 +100,7 @@ def _fit_runs(state: _Progress, job: Runs, labelled: Sequence[tuple[Any, dict[st
     runs = [replace(labelled[index][0], fold=fold) for index, fold in zip(kept, folds, strict=True)]
 
     state.tell(f"Fitting {len(runs):,} runs")
-    fit = Fit(state.calibration, job.observe(runs, state.calibration), _SAY["runs"], state.local)
+    fit = Fit(state.calibration, job.observe(runs, state.calibration), SAY["runs"], state.local)
     for turn, rounds in enumerate(job.rounds):
         if turn:
             fit.observe(job.observe(runs, fit.calibration))
@@ -153,11 +154,11 @@ def _tame(state: _Progress, before: Sequence[Misses], names: Sequence[str]) -> l
         wild |= {
             index: (figure, miss)
             for index, miss in values.items()
-            if abs(miss - centre) > limit and abs(miss) > abs(centre)
+            if abs(miss) > _ABSURD or (abs(miss - centre) > limit and abs(miss) > abs(centre))
         }
     state.notes += [
-        f"Left out run {names[index]}: its {figure} is {math.exp(-miss):.2g} times the prediction, "
-        "unlike the others'; check its settings and units."
+        f"Left out run {names[index]}: its {figure} is {float(f'{math.exp(-miss):.2g}'):,g} times "
+        "the prediction; check its settings and units."
         for index, (figure, miss) in sorted(wild.items())
     ]
     return [index for index in range(len(before)) if index not in wild]

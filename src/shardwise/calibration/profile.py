@@ -14,8 +14,6 @@ from shardwise.calibration.results import Calibrated, Sample
 from shardwise.calibration.training_runs import Measured, TrainingRun, predict_training
 from shardwise.costs.constants import Calibration
 
-_SWEEP_SAY = 200
-
 
 def run_of(probe: Probe, outcome: Outcome) -> TrainingRun:
     measured: Measured = {"oom": outcome.status == "out of memory"}
@@ -41,7 +39,7 @@ def fit_probes(
     runs = [(run_of(probe, outcome), {"id": probe.name}) for probe, outcome in ran if not probe.shapes]
     fitted, kernels = pipeline.calibrate(Measurements(kernels=seen), start, lambda _: None)
     if own := list(filter(None, map(sweeps.by_operation, seen))):
-        fit = Fit(fitted, own, _SWEEP_SAY, local=True)
+        fit = Fit(fitted, own, pipeline.SAY["bursts"], local=True)
         fit.improve(6)
         fitted = fit.calibration
     fitted, steps = pipeline.calibrate(Measurements(training=runs), fitted, lambda _: None)

@@ -8,8 +8,7 @@ from typing import Any, cast
 from shardwise.calibration.training_runs import Measured, TrainingRun
 from shardwise.errors import InputError
 from shardwise.formats import ascend, large_files, samples, torch_trace
-from shardwise.formats.megatron import log
-from shardwise.formats.megatron.flags import listed
+from shardwise.formats.megatron import listed, log
 from shardwise.formats.samples import Exchange, Recording, Timed
 from shardwise.formats.table import Table
 from shardwise.hardware.catalogue import load_device

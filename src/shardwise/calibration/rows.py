@@ -1,8 +1,10 @@
 """What every table of runs has in common: its rows' cells, and the comparison that is made of it."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from statistics import mean
@@ -21,6 +23,7 @@ Predicted = Mapping[str, float]
 LABELS = ("id", "source", "sweep", "note", "model")
 # The columns in which a point is no decimal point.
 _TEXT = ("device", "prefill_device", "engine_version", "stage_layers", "source", "model")
+_NAMED = 20  # columns or runs, in a note
 
 
 class Sourced(Protocol):
@@ -41,6 +44,8 @@ class Rows:
     def __init__(self, table: Table, path: Path, models: Path | None, required: Sequence[str]) -> None:
         if models and not models.is_dir():
             raise InputError(f"--models {models}: no such folder.")
+        if not models and (path.parent / "models").is_dir():
+            models = path.parent / "models"
         self.table = table
         if missing := [name for name in required if name not in self.table.columns]:
             raise InputError(f"{path}: add the column{'s' * (len(missing) > 1)} {', '.join(missing)}.")
@@ -59,6 +64,19 @@ class Rows:
             except InputError as error:
                 yield error
 
+    def unread(self, known: Collection[str]) -> list[str]:
+        """Notes on the columns that pass through, and on the cells that hold no measurement."""
+        others = [
+            name + _likely(name, known)
+            for name in self.table.columns
+            if name not in (*known, "error") and not name.startswith("predicted_")
+        ]
+        notes = [f"Columns that set nothing: {', '.join(others[:_NAMED])}."] * bool(others)
+        for name in filter(known.__contains__, self.table.columns):
+            if count := sum(bool(row[name]) and _is_remark(name, row[name]) for row in self.table.rows):
+                notes.append(f"{name} is 0 or no number in {count:,} of the rows, and counts as empty there.")
+        return notes
+
     def settings(self, row: Mapping[str, str], schema: type[Schema], names: Iterable[str]) -> Schema:
         cells = {
             name: row[name] if name in _TEXT else self.table.number(row[name])
@@ -73,6 +91,15 @@ class Rows:
         return self.settings(row, schema, (name for name in names if not _is_remark(name, row[name])))
 
 
+def _likely(column: str, known: Collection[str]) -> str:
+    """A clause that offers the name that may be meant, as tp for tensor_parallel_size."""
+    words = re.findall(r"[a-z0-9]+", column.lower())
+    initials = "".join(word[0] for word in words if word not in ("model", "size", "degree"))
+    close = [name for name in known if name == initials or "_".join(words).startswith(f"{name}_")]
+    close += get_close_matches("_".join(words), known, n=1, cutoff=0.8)
+    return f" (is it {close[0]}?)" if close else ""
+
+
 def _is_remark(name: str, cell: str) -> bool:
     return name.endswith(("_s", "_ms", "_gib")) and not any(digit in cell for digit in "123456789")
 
@@ -83,6 +110,7 @@ class Comparison(Generic[Errors]):
     rows: tuple[dict[str, Cell], ...]  # the table's own cells as text, and the added ones
     errors: tuple[Errors, ...]  # for each source that has measurements
     unanswered: int
+    notes: tuple[str, ...] = ()
     _pairs: tuple[Pair, ...] = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:

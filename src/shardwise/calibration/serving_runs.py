@@ -62,7 +62,12 @@ class ServingErrors:
 
 
 def serving_rows(path: Path, models: Path | None) -> Rows:
-    return Rows(read_table(path, COLUMNS), path, models, REQUIRED)
+    table = read_table(path, COLUMNS)
+    if "global_batch" in table.columns and {"input_tokens", "input_lengths", "trace"}.isdisjoint(
+        table.columns
+    ):
+        raise InputError(f"{path}: these are training runs; use `shardwise train compare`.")
+    return Rows(table, path, models, REQUIRED)
 
 
 def serving_run(rows: Rows, row: dict[str, str]) -> ServingRun:
@@ -118,9 +123,17 @@ def predict_serving(run: ServingRun, calibration: Calibration) -> Predicted:
 
 def compare_serving(rows: Rows, calibration: Calibration) -> Comparison[ServingErrors]:
     added = (*FIGURES, "tpot_low_ms", "tpot_high_ms")
-    return compare(
-        rows.table, rows.each(serving_run), added, lambda run: predict_serving(run, calibration), _errors
-    )
+    notes = rows.unread(COLUMNS)
+
+    def predict(run: ServingRun) -> Predicted:
+        try:
+            check_fit(run.deployment, replicas_of(run.deployment, calibration))
+        except InputError as error:
+            notes.append(f"A run was given room for one request, so its figures mean little. {error}")
+        return predict_serving(run, calibration)
+
+    result = compare(rows.table, rows.each(serving_run), added, predict, _errors)
+    return replace(result, notes=tuple(dict.fromkeys(notes)))
 
 
 def _errors(source: str, runs: Sequence[tuple[ServingRun, Predicted]]) -> ServingErrors:

@@ -1,7 +1,7 @@
 """A table of training runs, and predictions beside it. A run need not obey its framework's rules."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -63,9 +63,8 @@ class TrainingErrors:
 
 
 def training_rows(path: Path, models: Path | None) -> Rows:
-    beside = path.parent / "models"
     table = read_table(path, COLUMNS)
-    return Rows(table, path, models or (beside if beside.is_dir() else None), required_columns(table))
+    return Rows(table, path, models, required_columns(table))
 
 
 def required_columns(table: Table) -> tuple[str, ...]:
@@ -110,9 +109,10 @@ def predict_training(run: TrainingRun, calibration: Calibration) -> Predicted:
 
 def compare_training(rows: Rows, calibration: Calibration) -> Comparison[TrainingErrors]:
     added = (*_TIMES, *_MEMORIES, "oom")
-    return compare(
+    result = compare(
         rows.table, rows.each(training_run), added, lambda run: predict_training(run, calibration), _errors
     )
+    return replace(result, notes=tuple(rows.unread(COLUMNS)))
 
 
 def _errors(source: str, runs: Sequence[tuple[TrainingRun, Predicted]]) -> TrainingErrors:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from shardwise.costs.evidence import Evidence, Extent
+from shardwise.costs.evidence import MAX_SPREAD, Evidence, Extent
 
 _COVERAGE = 0.8
 _NORMAL_RANGE = 1.28  # standard deviations that hold that share
@@ -59,7 +59,8 @@ def local_evidence(before: Evidence, trials: Sequence[Trial]) -> Evidence:
     spreads = dict(before.spreads)
     for (stack, device), own in squares.items():
         prior = _PRIOR_RUNS * math.log1p(before.spread_for(stack, device)) ** 2
-        spreads[f"{stack}/{device}"] = math.expm1(math.sqrt((prior + sum(own)) / (_PRIOR_RUNS + len(own))))
+        spread = math.expm1(math.sqrt((prior + sum(own)) / (_PRIOR_RUNS + len(own))))
+        spreads[f"{stack}/{device}"] = min(spread, MAX_SPREAD)
     return _widened(_with_margins(replace(before, spreads=spreads), trials), trials)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+MAX_SPREAD = 100  # that a calibration file may hold
 Extent = Mapping[str, int | str]
 
 # How much wider a range is without runs of this stack on this device, and without any on one of the two.

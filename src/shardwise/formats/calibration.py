@@ -11,7 +11,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from shardwise.costs.constants import FIELDS, Calibration
-from shardwise.costs.evidence import Evidence
+from shardwise.costs.evidence import MAX_SPREAD, Evidence
 from shardwise.errors import InputError, nearest
 from shardwise.files import check_version, read_json, write_text
 from shardwise.validation import validate
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _JOBS = ("train", "serve")
 
 
-_Share = Annotated[float, Field(ge=0, le=100)]
+_Share = Annotated[float, Field(ge=0, le=MAX_SPREAD)]
 
 
 class StoredEvidence(TypedDict, total=False):

@@ -51,7 +51,9 @@ def _comparison(result: Comparison[Any], shown: Mapping[str, str], figures: Sequ
     """Each run, if they are few; each source's errors; and the rows that have no answer."""
     rows = [(row.get("id") or number, row) for number, row in enumerate(result.rows, 1)]
     title = f"Predicted {len(rows) - result.unanswered:,} of {len(rows):,} runs"
-    yield OnPage(lambda: [Answer(f"{title}{_typical_miss(result._pairs)}.")])
+    yield OnPage(
+        lambda: [Answer(f"{title}{_typical_miss(result._pairs) if result.unanswered < len(rows) else ''}.")]
+    )
     yield Text(title, style="bold")
     yield parts.charts(lambda: pair_charts(result._pairs))
     answered = [
@@ -71,7 +73,7 @@ def _comparison(result: Comparison[Any], shown: Mapping[str, str], figures: Sequ
         yield parts.table(("source", "runs", *figures), sources)
     faults = [f"Run {name}: {row['error']}" for name, row in rows if row["error"]]
     more = [f"{len(faults) - _ROWS_SHOWN:,} more runs could not be priced."] * (len(faults) > _ROWS_SHOWN)
-    yield from parts.notes([*faults[:_ROWS_SHOWN], *more])
+    yield from parts.notes([*result.notes[:_ROWS_SHOWN], *faults[:_ROWS_SHOWN], *more])
 
 
 def _typical_miss(pairs: Sequence[Pair]) -> str:
@@ -82,8 +84,12 @@ def _typical_miss(pairs: Sequence[Pair]) -> str:
             if len(misses) == 1:
                 return text
             low, *_, high = quantiles(misses, n=10, method="inclusive")
-            return f"{text} (80% range {low:+.1%} to {high:+.1%})"
+            return f"{text}, and 80% of the predictions lie {_off(low)} to {_off(high)} the measurement"
     return ", with no measurements to hold them against"
+
+
+def _off(miss: float) -> str:
+    return f"{abs(miss):.1%} {'below' if miss < 0 else 'above'}"
 
 
 def _cell(value: Cell) -> str | None:

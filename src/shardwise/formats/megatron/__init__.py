@@ -1,6 +1,20 @@
-"""Megatron's and MindSpeed's command-line flags, in and out."""
+"""Megatron's and MindSpeed's command-line flags, in and out, and their logs."""
 
-from shardwise.formats.megatron.args import Args, megatron_args
+from shardwise.formats.megatron import log, log_lines
+from shardwise.formats.megatron.args import Args, megatron_args, needs_one_connection
+from shardwise.formats.megatron.flags import listed
+from shardwise.formats.megatron.probe_flags import probe_flags
 from shardwise.formats.megatron.script import Script, read_script, script_from_flags
 
-__all__ = ["Args", "Script", "megatron_args", "read_script", "script_from_flags"]
+__all__ = [
+    "Args",
+    "Script",
+    "listed",
+    "log",
+    "log_lines",
+    "megatron_args",
+    "needs_one_connection",
+    "probe_flags",
+    "read_script",
+    "script_from_flags",
+]

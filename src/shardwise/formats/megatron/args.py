@@ -129,11 +129,16 @@ def _changes(old: Flags, values: Values, added: Values) -> Iterator[str]:
         )
 
 
+def needs_one_connection(job: Job, layout: Layout) -> bool:
+    """Whether Megatron insists on CUDA_DEVICE_MAX_CONNECTIONS=1."""
+    return layout.zero < 2 and (layout.tp > 1 or layout.cp > 1 or is_mindspeed(job))
+
+
 def _running(job: Job, layout: Layout, flags: Flags) -> Iterator[str]:
     """What the run needs besides its flags."""
     if layout.zero > 1:
         yield "Leave CUDA_DEVICE_MAX_CONNECTIONS unset, or above 1: Megatron-FSDP refuses 1."
-    elif layout.tp > 1 or layout.cp > 1 or is_mindspeed(job):
+    elif needs_one_connection(job, layout):
         yield "Run with CUDA_DEVICE_MAX_CONNECTIONS=1 in the environment."
     if job.variable_seq_lengths and not is_mindspeed(job):
         yield (
