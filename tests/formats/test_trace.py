@@ -134,6 +134,7 @@ def test_hashes_follow_their_requests_unless_caching_is_set_otherwise(replay):
         (at("2024-01-31 10:00:01", "2024-02-31 10:00:01"), "line 3: timestamp is 2024-02-31"),
         (at("2024-01-31 10:00:01", "2024-01-31 10:00:01Z"), "line 3: .* time zone"),
         (at(20240131100001), "line 2: .* may be a date"),
+        (at(45366.5, 45366.50002894), "line 2: .* may be a date"),
         ("time,isl,input_tokens,osl\n0,1,1,1\n", "both isl and input_tokens"),
         (HEADER, "no request"),
     ],

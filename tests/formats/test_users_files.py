@@ -1,4 +1,6 @@
-"""Run tables, probe lists and training data, as people have them."""
+"""Run tables, configs, probe lists and training data, as people have them."""
+
+import json
 
 import pytest
 
@@ -8,6 +10,9 @@ from shardwise.formats import large_files
 from shardwise.formats.corpus import MAX_CORPUS_BYTES, read_corpus
 from shardwise.formats.probe_list import read_probe_list
 from shardwise.formats.run_table import append_run
+from shardwise.models.catalogue import load_model
+from shardwise.models.huggingface import model_from_config
+from tests.support import DENSE
 
 ROW = {"model": "=b", "step_time_s": 2}
 
@@ -53,3 +58,8 @@ def test_a_file_past_its_limit_is_refused_unread(tmp_path, read, limit):
         file.truncate(limit + 1)
     with pytest.raises(InputError, match="larger than the limit"):
         read(tmp_path / "large.txt")
+
+
+def test_a_configs_keys_may_have_any_letter_case(tmp_path):
+    (tmp_path / "model.json").write_text(json.dumps({key.title(): value for key, value in DENSE.items()}))
+    assert load_model(str(tmp_path / "model.json")).layers == model_from_config(DENSE, "model").layers

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from shardwise.errors import InputError, nearest
 from shardwise.files import read_yaml
 from shardwise.formats.module_patterns import check_pattern
-from shardwise.validation import Items, Size
+from shardwise.validation import Items, Lower, Size
 
 LossType = Literal["raw", "default", "per_sample_loss", "per_token_loss"]
 
@@ -20,7 +20,6 @@ _Pattern = Annotated[str, AfterValidator(check_pattern)]
 _Patterns = Annotated[tuple[_Pattern, ...], Items]
 _NoSwitch = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)  # true is not 1
 _Index = Annotated[int, _NoSwitch, Field(ge=0)]
-_LowerCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 
 _SWITCHES = {
     "recompute_plan": ("recompute",),
@@ -61,7 +60,7 @@ class ChunkMbsPlan(_Block):
 
 
 class LossConfig(_Block):
-    loss_type: Annotated[LossType, _LowerCase] = "raw"
+    loss_type: Annotated[LossType, Lower] = "raw"
     router_aux_loss_coef: Annotated[float, _NoSwitch, Field(ge=0, allow_inf_nan=False)] = 0.0
     router_aux_loss_offload: bool = False
 

@@ -190,13 +190,16 @@ def _times_s(column: _Column, rows: list[int], notes: list[str]) -> list[float]:
         return _dated_s(column, rows, notes)
     times = column.read(rows, parse, "a number, like the first")
     start = min(times)
-    _, per_s = _UNITS[_TIMES[column.name] or _unit(column, rows[0], start, notes)]
+    _, per_s = _UNITS[_TIMES[column.name] or _unit(column, rows[0], times, notes)]
     return [(time - start) / per_s for time in times]
 
 
-def _unit(column: _Column, row: int, start: float, notes: list[str]) -> str:
+def _unit(column: _Column, row: int, times: list[float], notes: list[str]) -> str:
     """Of numbers whose column's name gives none."""
     columns, mend = set(column.table.columns), f"name the column {column.name}_s or {column.name}_ms"
+    start = min(times)
+    # A spreadsheet counts days since 1900. Read as seconds, they would give thousands of requests in each.
+    crowded = "ContextTokens" in columns or 0 < max(times) - start < 1e-3 * len(times)
     mooncake = {"timestamp", "input_length", "output_length"} <= columns
     epoch = next((unit for unit, (_, per_s) in _UNITS.items() if 1e9 <= start / per_s < 4e9), None)
     if not epoch:
@@ -204,7 +207,7 @@ def _unit(column: _Column, row: int, start: float, notes: list[str]) -> str:
             return "ms"
         if {"timestamp", "Request tokens", "Response tokens"} <= columns:
             return "s"
-        if start >= 1e10 or ("ContextTokens" in columns and 36_526 <= start < 73_051):  # a spreadsheet's days
+        if start >= 1e10 or (crowded and 36_526 <= start < 73_051):
             column.refuse(row, f"which may be a date; write it as 2024-01-31 18:00:00, or {mend}")
     unit = epoch or ("ms" if mooncake and column.table.separator is None else "s")
     notes.append(f"{column.name} is taken to be in {_UNITS[unit][0]}; to say otherwise, {mend}.")

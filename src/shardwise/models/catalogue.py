@@ -15,6 +15,7 @@ from shardwise.models.architecture import Model
 from shardwise.models.huggingface import model_from_config
 
 CONFIG_FILE = "config.json"
+_SECTIONS = ("text_config", "vision_config", "rope_")
 _HUB_ID = re.compile(r"\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _NOT_IN_HUB_ID = re.compile(r"--|\.\.|\.(git|json|ya?ml)$", re.IGNORECASE)
 
@@ -46,11 +47,11 @@ def find_config(spec: str, folder: Path | None = None) -> tuple[str, dict[str, A
     files = _json_files(folder) if folder else {}
     stem = spec if spec in files else next((stem for stem in files if stem.lower() == spec.lower()), None)
     if stem:
-        return stem, read_json(files[stem])
+        return stem, _read_config(files[stem])
     if builtin := _builtin_name(spec):
         return builtin, copy.deepcopy(_builtins()[builtin]["config"])
     if path := _config_path(spec):
-        return path.parent.resolve().name if path.name == CONFIG_FILE else path.stem, read_json(path)
+        return path.parent.resolve().name if path.name == CONFIG_FILE else path.stem, _read_config(path)
     if _HUB_ID.fullmatch(spec) and not _NOT_IN_HUB_ID.search(spec):
         return spec, read_json(_download(spec))
     if "/" in spec or spec.endswith(".json"):
@@ -79,6 +80,20 @@ def _json_files(folder: Path) -> dict[str, Path]:
         return {path.stem: path for path in sorted(folder.iterdir()) if path.suffix == ".json"}
     except OSError as error:
         raise InputError(f"{folder}: cannot list the models in it: {error.strerror}.") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    return _lowered(read_json(path), depth=2)
+
+
+def _lowered(config: dict[str, Any], depth: int) -> dict[str, Any]:
+    """With keys in lower case, as transformers has them, down to those of a text_config's rope_scaling."""
+    return {
+        key if key.lower() in config else key.lower(): _lowered(value, depth - 1)
+        if depth and isinstance(value, dict) and key.lower().startswith(_SECTIONS)
+        else value
+        for key, value in config.items()
+    }
 
 
 def _config_path(spec: str) -> Path | None:

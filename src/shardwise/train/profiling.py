@@ -66,12 +66,13 @@ def profile(
     )
     if dry_run:
         return result
+    runner = setup.runner()
     if "work_dir" not in measuring:
         raise InputError("Missing --work-dir, the folder for the probes' results and the calibration.")
     if not chosen:
         raise InputError(f"No probe can run: {dropped[-1][1] if dropped else 'the list is empty.'}")
     folder = Path(measuring["work_dir"])
-    found = outcomes(chosen, setup.runner(), folder, counting(progress, len(chosen)))
+    found = outcomes(chosen, runner, folder, counting(progress, len(chosen)))
     if not is_first_rank():
         return result
     if not any(each.times_s for each in found):

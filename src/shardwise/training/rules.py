@@ -268,7 +268,7 @@ def _lacks(job: Job, name: str, ranks: int) -> str:
 def _batch_fault(job: Job, layout: Layout) -> str:
     return (
         f"dp {layout.dp} * micro_batch {layout.micro_batch} = {layout.dp * layout.micro_batch} "
-        f"does not divide global_batch {job.global_batch}."
+        f"does not divide global_batch {job.global_batch}; change --global-batch, --micro-batch or --devices."
     )
 
 

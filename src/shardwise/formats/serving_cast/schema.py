@@ -10,10 +10,9 @@ from typing_extensions import TypedDict
 from shardwise.errors import InputError, nearest
 from shardwise.serving.deployment import Role
 from shardwise.serving.settings import MAX_ENGINES, MAX_REQUESTS, MAX_TOKENS
-from shardwise.validation import Amount, Schema, Size, Word, validate
+from shardwise.validation import Amount, Lower, Schema, Size, Word, validate
 
 _Upper = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)
-_Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Ranks = Annotated[Size, Field(le=MAX_ENGINES)]
 _Tokens = Annotated[Size, Field(le=MAX_TOKENS)]
 _Requests = Annotated[Size, Field(le=MAX_REQUESTS)]
@@ -62,7 +61,7 @@ class CommunicationConfig(TypedDict, total=False):
 
 
 class LoadGen(TypedDict):
-    load_gen_type: Annotated[Literal["fixed_length"], _Lower]
+    load_gen_type: Annotated[Literal["fixed_length"], Lower]
     num_requests: _Requests
     num_input_tokens: _Tokens
     num_output_tokens: _Tokens
