@@ -1,5 +1,6 @@
 """Reports of estimates and plans."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -80,7 +81,7 @@ def _flags(result: Estimate) -> Iterator[Block]:
         yield Heading(
             f"The flags for {result.framework}" + ", of the language model alone" * bool(result.vision)
         )
-        yield Text(" ".join(flags.splitlines()), "code")
+        yield Text(shlex.join(shlex.split(flags)), "code")
 
 
 def _title(result: Estimate) -> Iterator[Block]:
@@ -101,17 +102,12 @@ def _title(result: Estimate) -> Iterator[Block]:
 
 
 def _details(result: Estimate, *charts: Block) -> Iterator[Block]:
-    name, mend = (
-        TIME_PARTS[result.bottleneck],
-        remedy(result.bottleneck, result.layout, result.devices_per_node),
-    )
-    share = result.time_breakdown_s[result.bottleneck] / result.step_time_s
     memory = _memory(result)
     rows: dict[str, str | Text] = {
         "Step": _step(result),
         "Speed": f"{figure(result.tokens_per_s_per_device)} tokens/s a device, {result.mfu:.1%} MFU",
         "Memory": f"{memory}: fits" if result.fits else Text(f"{memory}: does not fit", style="alarm"),
-        "Bottleneck": f"{name}, {share:.0%} of the step: {mend}",
+        "Bottleneck": _bottleneck(result),
     }
     if result.host_gib:
         rows["Host memory"] = f"{result.host_gib:.1f} GiB pinned for each device"
@@ -129,24 +125,34 @@ def _details(result: Estimate, *charts: Block) -> Iterator[Block]:
     piped = len(result.stages) > 1
     yield Heading("Time" + ", on the busiest stage" * piped)
     yield parts.shares({TIME_PARTS[part]: time_s for part, time_s in result.time_breakdown_s.items()}, "s")
-    breakdowns = [stage.memory_breakdown_gib for stage in result.stages]
-    if result.vision and result.memory_breakdown_gib not in breakdowns:
-        title, needed_gib = "Memory of the vision tower, at its peak", result.vision.tower.needed_gib
-    else:
-        index = breakdowns.index(result.memory_breakdown_gib)
-        title = f"Memory{f' of stage {index}' * piped}, at its peak {_PEAKS[result.stages[index].peak_at]}"
-        needed_gib = result.stages[index].needed_gib
-    yield Heading(title)
-    spare_gib = result.device_gib - needed_gib
-    allocator = {
-        "allocator": result.memory_breakdown_gib["allocator"] - spare_gib,
-        "cache, freed on demand": spare_gib,
-    }
-    yield parts.shares(result.memory_breakdown_gib | allocator, "GiB")
+    yield from _memory_parts(result)
     if piped:
         yield parts.GAP
         yield _stages(result)
     yield OnPage(lambda: _flags(result))
+
+
+def _bottleneck(result: Estimate) -> str:
+    part, times_s = result.bottleneck, result.time_breakdown_s
+    rank = ", the most after matmuls and attention" * (times_s[part] < max(times_s.values()))
+    mend = remedy(part, result.layout, result.devices_per_node)
+    return f"{TIME_PARTS[part]}, {times_s[part] / result.step_time_s:.0%} of the step{rank}: {mend}"
+
+
+def _memory_parts(result: Estimate) -> Iterator[Block]:
+    """Of the device that needs most. They add up to its need, so they leave out the freeable cache."""
+    stages, breakdown_gib = result.stages, result.memory_breakdown_gib
+    if result.vision and all(breakdown_gib != stage.memory_breakdown_gib for stage in stages):
+        title, needed_gib = "Memory of the vision tower, at its peak", result.vision.tower.needed_gib
+    else:
+        index, stage = max(enumerate(stages), key=lambda each: each[1].needed_gib)
+        title = f"Memory{f' of stage {index}' * (len(stages) > 1)}, at its peak {_PEAKS[stage.peak_at]}"
+        breakdown_gib, needed_gib = stage.memory_breakdown_gib, stage.needed_gib
+    spare_gib = sum(breakdown_gib.values()) - needed_gib
+    cache = f" PyTorch also caches {spare_gib:.1f} GiB, which it frees on demand." * (spare_gib >= 0.05)
+    yield Heading(title)
+    yield parts.shares(breakdown_gib | {"allocator": breakdown_gib["allocator"] - spare_gib}, "GiB")
+    yield Text(f"These add up to the {needed_gib:.1f} GiB needed.{cache}")
 
 
 def _padding(padding: Padding, variable: bool) -> Iterator[Block]:
@@ -274,6 +280,6 @@ def _nothing_fits(plan: Plan) -> Iterator[Block]:
         if miss := cluster.nearest_miss:
             yield Heading("The nearest miss")
             yield Text(" ".join(layout_options(miss)), "code")
-            yield parts.shares(miss.memory_breakdown_gib, "GiB")
+            yield from _memory_parts(miss)
     yield parts.charts(lambda: [memory_chart(miss) for each in plan.clusters if (miss := each.nearest_miss)])
     yield from parts.notes(plan.notes)

@@ -1,5 +1,6 @@
 """What separates one estimate from another, in words."""
 
+import math
 from collections.abc import Sequence
 
 from shardwise.training.estimate import Estimate
@@ -10,6 +11,7 @@ _SETTINGS = (
     *("recompute", "recompute_layers", "cp_mode", "sequence_parallel", "tp_overlap"),
     *("chunk_loss", "activation_offload", "chunk_mbs"),
 )
+_NAMED = 3  # parts of the step; the others are summed
 
 
 def count_too_close(plans: Sequence[Estimate], tie: float) -> int:
@@ -31,13 +33,28 @@ def contrast(best: Estimate, other: Estimate, too_close: int) -> str:
         differing = other.vision.settings.items() - best.vision.settings.items()
         changes += [f"{name} {value}" for name, value in sorted(differing)]
     gap = other.step_time_s / best.step_time_s - 1
-    extra_s = {part: other.time_breakdown_s[part] - time_s for part, time_s in best.time_breakdown_s.items()}
-    lost, won = max(extra_s, key=extra_s.__getitem__), min(extra_s, key=extra_s.__getitem__)
-    words = f"The runner-up ({', '.join(changes)}) is {gap:.1%} slower"
-    if extra_s[lost] > 0:
-        words += f": it loses {extra_s[lost]:.3g} s a step to {TIME_PARTS[lost]}"
-        if -extra_s[won] > extra_s[lost] / 5:
-            words += f", and wins back {-extra_s[won]:.3g} s on {TIME_PARTS[won]}"
+    words = f"The runner-up ({', '.join(changes)}) is {gap:.1%} slower{_account(best, other)}"
     if too_close:
         words += f". The first {too_close + 1} are too close to call without a run"
     return words + "."
+
+
+def _account(best: Estimate, other: Estimate) -> str:
+    """The gap in seconds, and its largest terms. With "the rest", they add up to it as they are printed."""
+    extra_s = {part: other.time_breakdown_s[part] - time_s for part, time_s in best.time_breakdown_s.items()}
+    largest = sorted(extra_s, key=lambda part: -abs(extra_s[part]))[:_NAMED]
+    if (most_s := abs(extra_s[largest[0]])) < 1e-6 * best.step_time_s:
+        return ""
+    decimals = max(0, 2 - math.floor(math.log10(most_s)))
+    gap_s = round(other.step_time_s - best.step_time_s, decimals)
+    terms_s = {
+        TIME_PARTS[part]: round(extra_s[part], decimals)
+        for part in largest
+        if abs(extra_s[part]) > most_s / 10
+    }
+    terms_s["the rest"] = round(gap_s - sum(terms_s.values()), decimals)
+    clauses = []
+    for verb, word, sign in (("loses", "to", 1), ("wins back", "on", -1)):
+        if own := [f"{abs(s):.{decimals}f} s {word} {name}" for name, s in terms_s.items() if sign * s > 0]:
+            clauses.append(f"{verb} {' and '.join(filter(None, (', '.join(own[:-1]), own[-1])))}")
+    return f", by {gap_s:.{decimals}f} s a step: it {', and '.join(clauses)}"
