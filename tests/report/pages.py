@@ -40,6 +40,13 @@ class Page:
         """The last of that title."""
         return dict(zip(self.titles, self.figures, strict=True))[title]
 
+    def pasted(self):
+        """The arguments that bash makes of what the last Copy button gives."""
+        code = unescape(re.sub("</?span>", "", re.findall("<pre>(.*?)</pre>", self.body, re.DOTALL)[-1]))
+        command = ["bash", "-O", "failglob", "-c", f"printf '%s\\n' {code}"]
+        done = subprocess.run(command, cwd=self.path.parent, capture_output=True, text=True, check=True)
+        return done.stdout.splitlines()
+
     def drawn(self):
         """The body as Chromium built it, without scripts; and what its console said.
 

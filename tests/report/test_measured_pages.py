@@ -3,6 +3,7 @@ import json
 import pytest
 
 from shardwise.calibration.results import ProbeResult, Profile, Sample
+from shardwise.formats.table import write_table
 from shardwise.report.page import save_page
 from shardwise.report.profile import profile_report
 from shardwise.report.run import run_report
@@ -22,7 +23,7 @@ def runs(tmp_path):
 def test_a_comparison_draws_predicted_against_measured(tmp_path, runs, capsys):
     page = write_page(tmp_path, f"train compare {runs} --json")
     result = json.loads(capsys.readouterr().out)
-    assert list(result) == ["columns", "rows", "errors", "unanswered"]
+    assert list(result) == ["columns", "rows", "errors", "unanswered", "notes"]
     points = page.figure("Step time, s")["data"][1]
     assert points["x"] == [0.2, 0.4, 0.6]
     assert points["y"] == pytest.approx([row["predicted_step_time_s"] for row in result["rows"]], rel=1e-5)
@@ -60,3 +61,15 @@ def test_a_run_that_diverged_is_still_drawn(tmp_path):
     page = Page(path)
     assert page.answer == "small on 1 x cpu took 2.00 s a step (from 1.00 to 2.00), against 1.50 s predicted."
     assert page.figure("Loss")["data"][0]["y"] == [3.0, None]
+
+
+def test_a_source_looks_the_same_in_every_chart(tmp_path):
+    job = {"model": "llama-3.1-8b", "device": "h100-sxm", "devices": 8, "seq_len": 4096, "global_batch": 16}
+    rows = [
+        {"source": source, "step_time_s": 1.5, "peak_memory_gib": gib, **job}
+        for source, gib in (("first", None), ("second", 60))
+    ]
+    write_table(tmp_path / "runs.csv", list(rows[0]), rows)
+    page = write_page(tmp_path, f"train compare {tmp_path / 'runs.csv'}")
+    times, memory = ({each["name"]: each["marker"] for each in chart["data"][1:]} for chart in page.figures)
+    assert times["first"] != times["second"] == memory["second"]

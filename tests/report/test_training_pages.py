@@ -1,5 +1,6 @@
 import json
-from itertools import pairwise
+import re
+from itertools import combinations, pairwise
 
 import pytest
 
@@ -79,3 +80,62 @@ def test_a_page_of_1024_chunks_is_small(tmp_path):
     busy = Page(path).figures[-1]["data"][0]["z"]
     assert len(busy) == 32
     assert 100 >= busy[0][0] > busy[-1][0] >= 0
+
+
+DEEPSEEK = "deepseek-v3 --device h100-sxm --devices 2048 --seq-len 4k --global-batch 15360 --pp 16 --ep 64"
+LLAMA = "llama-3.1-8b --device h100-sxm --devices 16 --seq-len 8k --global-batch 64"
+
+
+def test_the_flags_paste_into_bash(tmp_path):
+    page = write_page(tmp_path, f"train estimate {DEEPSEEK} --save {tmp_path}")
+    saved = (tmp_path / "megatron.args").read_text()
+    assert "|" in saved and "([" in saved
+    assert page.pasted() == saved.split()
+
+
+def test_the_runner_ups_terms_add_up_to_its_gap():
+    plan = train.plan("llama-3.1-8b", device="h100-sxm", devices=16, seq_len=8192, global_batch=64)
+    gap_s = float(re.search(r"by ([\d.]+) s a step", plan.why)[1])
+    lost_s, won_s = (sum(map(float, re.findall(rf"([\d.]+) s {word} ", plan.why))) for word in ("to", "on"))
+    assert lost_s - won_s == pytest.approx(gap_s)
+    assert gap_s == pytest.approx(plan.plans[1].step_time_s - plan.plans[0].step_time_s, abs=1e-3)
+
+
+def test_the_memory_rows_add_up_to_the_need(tmp_path, capsys):
+    write_page(tmp_path, f"train estimate {LLAMA} --tp 2 --micro-batch 2")
+    report = capsys.readouterr().out
+    needed = re.search(r"needs ([\d.]+) of", report)[1]
+    assert sum(map(float, re.findall(r"([\d.]+) GiB +[\d.]+%", report))) == pytest.approx(
+        float(needed), abs=0.3
+    )
+    assert f"These add up to the {needed} GiB needed. PyTorch also caches" in report
+
+
+@pytest.mark.parametrize(
+    ("precision", "part", "largest"), [("bf16", "matmuls", True), ("fp8", "small", False)]
+)
+def test_a_bottleneck_that_is_not_the_largest_part_says_so(tmp_path, precision, part, largest):
+    page = write_page(tmp_path, f"train estimate {LLAMA} --tp 2 --tp-overlap --precision {precision}")
+    line = re.search(r"Bottleneck</dt><dd><p[^>]*>(.*)</p>", page.body)[1]
+    assert line.startswith(part)
+    assert ("the most after matmuls and attention" not in line) == largest
+
+
+def test_a_long_pipeline_that_does_not_fit_is_legible(tmp_path):
+    page = write_page(tmp_path, f"train estimate {DEEPSEEK}")
+    [limit] = page.figure("Memory of each stage")["layout"]["shapes"]
+    assert limit["showlegend"] and "80 GiB" in limit["name"] and not limit["label"]["text"]
+    [grid] = page.figures[-1]["data"]
+    assert "bubble" in grid["colorbar"]["ticktext"]
+    steady = [row[len(row) // 4 : -len(row) // 4] for row in grid["z"]]
+    assert all(max(row) - min(row) <= 1 for row in steady)
+
+
+def test_ranks_are_labelled_only_where_there_is_room(tmp_path):
+    [points] = write_page(tmp_path, f"train plan {LLAMA} --top 20").figure("Time against memory")["data"]
+    x, y = points["x"], points["y"]
+    labelled = [index for index, text in enumerate(points["text"]) if text]
+    assert labelled[0] == 0 and len(labelled) > 3
+    for one, other in combinations(labelled, 2):
+        assert any(abs(each[one] - each[other]) > 0.04 * (max(each) - min(each)) for each in (x, y))
+    assert points["hovertext"][-1].startswith(f"{len(x)}: tp")

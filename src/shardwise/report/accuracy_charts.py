@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import cycle
 
 from shardwise.calibration.pairs import Pair
 from shardwise.calibration.results import Figure
@@ -19,19 +20,23 @@ _TITLES = {
     "output_tokens_per_s": "Output tokens/s",
 }
 _MAX_CHARTS, _MAX_FIGURES = 12, 40
+_SYMBOLS = ("circle", "diamond", "square", "triangle-up")  # each with every colour in turn
 
 
 def pair_charts(pairs: Iterable[Pair], predicted: str = "predicted") -> Iterator[Chart]:
-    """One for each kind of measurement."""
+    """One for each kind of measurement. A source looks the same in all."""
     by_kind = defaultdict[str, list[Pair]](list)
     for pair in pairs:
         if pair.measured > 0 and 0 < pair.predicted < math.inf:
             by_kind[pair.kind].append(pair)
+    sources = dict.fromkeys(each.source for own in by_kind.values() for each in own)
+    styles = [{"color": colour, "symbol": symbol} for symbol in _SYMBOLS for colour in plots.COLOURS]
+    looks = dict(zip(sources, cycle(styles)))
     for kind, own in list(by_kind.items())[:_MAX_CHARTS]:
-        yield _scatter(_TITLES.get(kind, f"{kind}, s"), own, predicted)
+        yield _scatter(_TITLES.get(kind, f"{kind}, s"), own, predicted, looks)
 
 
-def _scatter(title: str, pairs: Sequence[Pair], predicted: str) -> Chart:
+def _scatter(title: str, pairs: Sequence[Pair], predicted: str, looks: Mapping[str, plots.Spec]) -> Chart:
     shown, by_source = plots.thinned(pairs), defaultdict[str, list[Pair]](list)
     apart = len({each.source for each in shown}) <= len(plots.COLOURS)
     for each in shown:
@@ -40,10 +45,11 @@ def _scatter(title: str, pairs: Sequence[Pair], predicted: str) -> Chart:
     ends = (min(values) / 1.3, max(values) * 1.3)
     line = {"color": plots.GREY, "width": 1}
     traces = [plots.series("exact", ends, ends, line=line, showlegend=False, hoverinfo="skip")]
-    for colour, (source, own) in zip(plots.COLOURS, by_source.items(), strict=False):
+    for source, own in by_source.items():
         hover = [f"{plots.label(each.name)}: {each.predicted / each.measured - 1:+.1%}" for each in own]
         x, y = [each.measured for each in own], [each.predicted for each in own]
-        marker = {"color": colour, "size": 9 if len(shown) < 50 else 5, "opacity": 0.75}
+        look = looks[source] if apart else {"color": plots.SLATE}
+        marker = {**look, "size": 9 if len(shown) < 50 else 5, "opacity": 0.75}
         traces.append(plots.series(source[:24], x, y, "markers", hovertext=hover, marker=marker))
     scale: plots.Spec = {"range": ends}
     if (span := ends[1] / ends[0]) > 10:

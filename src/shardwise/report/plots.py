@@ -11,6 +11,7 @@ _Item = TypeVar("_Item")
 BLUE, ORANGE, GREEN, PURPLE, GREY, RED = "#2f6fb7", "#e8913a", "#3d9970", "#8a63b8", "#9aa4b2", "#b3261e"
 SLATE = "#566173"
 COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56b4d3", "#c9668f", "#b5a642", GREY, "#7a5545", "#1c2430")
+MARGIN = {"l": 50, "r": 12, "t": 22, "b": 40}
 MAX_POINTS = 3000
 _MAX_LABEL = 80
 _HALO = "1px 1px 1px white, -1px -1px 1px white, 1px -1px 1px white, -1px 1px 1px white"
@@ -51,7 +52,7 @@ def layout(x: Spec, y: Spec, *marks: Spec, **more: Any) -> Spec:
         "shapes": marks,
         "colorway": COLOURS,
         "font": {"family": "system-ui, Helvetica, Arial, sans-serif", "size": 12, "color": "#1c2430"},
-        "margin": {"l": 50, "r": 12, "t": 22, "b": 40},
+        "margin": MARGIN,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
         "hovermode": "closest",
         **more,
@@ -68,3 +69,8 @@ def mark(on: str, value: float, text: str, colour: str = RED) -> Spec:
         "line": {"color": colour, "width": 1.5, "dash": "dash"},
         "label": {"text": text, "font": {"color": colour, "size": 11, "shadow": _HALO}, **place},
     }
+
+
+def keyed_mark(on: str, value: float, text: str) -> Spec:
+    """A mark that the legend names, for where bars or the chart's edge would hide a label."""
+    return mark(on, value, "") | {"name": text, "showlegend": True}

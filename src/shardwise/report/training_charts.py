@@ -7,6 +7,8 @@ from shardwise.report.parts import Chart
 from shardwise.training.estimate import Estimate
 from shardwise.training.plan import Plan
 
+_LABEL_WIDTH, _LABEL_HEIGHT = 0.05, 0.09  # as shares of the axes
+
 
 def candidates_chart(plan: Plan) -> Chart:
     groups = {
@@ -14,10 +16,12 @@ def candidates_chart(plan: Plan) -> Chart:
         for each in plan.clusters
         if each.plans
     }
-    traces = [_candidates(name, ranked) for name, ranked in groups.items()]
-    if plan.baseline:
-        traces.append(_candidates("your layout", [("yours", plan.baseline)]))
     limits = sorted({each.plans[0].capacity_gib for each in plan.clusters if each.plans})
+    yours = [plan.baseline] if plan.baseline else []
+    ranked = sorted((each for own in groups.values() for _, each in own), key=lambda each: each.step_time_s)
+    labelled = _apart(ranked, [plan.plans[0], *yours], limits)
+    traces = [_candidates(name, own, labelled) for name, own in groups.items()]
+    traces += [_candidates("your layout", [("yours", each)], labelled) for each in yours]
     return Chart(
         "Time against memory",
         traces,
@@ -26,20 +30,45 @@ def candidates_chart(plan: Plan) -> Chart:
             plots.axis("step, s"),
             *(plots.mark("x", limit, f"{limit:g} GiB") for limit in limits),
         ),
-        "Each layout has its rank beside it; --top shows more of them.",
+        "Ranks are shown where there is room, and on hovering; --top adds layouts.",
     )
 
 
-def _candidates(name: str, ranked: Sequence[tuple[object, Estimate]]) -> plots.Spec:
+def _apart(ranked: Sequence[Estimate], always: Sequence[Estimate], limits: Sequence[float]) -> list[Estimate]:
+    """The layouts to label. A label stands above its point, so no slower layout may be near."""
+    gib = [*limits, *(each.needed_gib for each in (*ranked, *always))]
+    times_s = [each.step_time_s for each in (*ranked, *always)]
+    width, height = _LABEL_WIDTH * (max(gib) - min(gib)), _LABEL_HEIGHT * (max(times_s) - min(times_s))
+
+    def near(one: Estimate, other: Estimate) -> bool:
+        return (
+            abs(one.needed_gib - other.needed_gib) <= width
+            and abs(one.step_time_s - other.step_time_s) <= height
+        )
+
+    clear = (
+        each
+        for at, each in enumerate(ranked, 1)
+        if not any(near(each, other) for other in (*ranked[at:], *always))
+    )
+    return [*always, *clear]
+
+
+def _candidates(
+    name: str, ranked: Sequence[tuple[object, Estimate]], labelled: Sequence[Estimate]
+) -> plots.Spec:
     sizes = ("tp", "pp", "vpp", "cp", "ep", "dp", "micro_batch", "zero", "recompute")
     return plots.series(
         name,
         (each.needed_gib for _, each in ranked),
         (each.step_time_s for _, each in ranked),
         "markers+text",
-        text=[str(rank) for rank, _ in ranked],
+        text=[str(rank) * (each in labelled) for rank, each in ranked],
         textposition="top center",
-        hovertext=[", ".join(f"{size} {getattr(each.layout, size)}" for size in sizes) for _, each in ranked],
+        hovertext=[
+            f"{rank}: " + ", ".join(f"{size} {getattr(each.layout, size)}" for size in sizes)
+            for rank, each in ranked
+        ],
         hoverinfo="x+y+text",
         marker={"size": [14 if rank == 1 else 9 for rank, _ in ranked], "opacity": 0.9},
         cliponaxis=False,
@@ -64,7 +93,7 @@ def memory_chart(result: Estimate) -> Chart:
         plots.layout(
             plots.axis("pipeline stage", dtick=-(-stages // 16), range=[-0.7, stages - 0.3]),
             plots.axis("GiB", range=[0, 1.12 * max(limit, result.needed_gib)]),
-            plots.mark("y", limit, f"the device has {limit:g} GiB"),
+            plots.keyed_mark("y", limit, f"the device<br>has {limit:g} GiB"),
             barmode="stack",
             bargap=0.2 if stages <= 64 else 0,
             showlegend=True,
