@@ -1,4 +1,5 @@
 import json
+import re
 from statistics import fmean
 
 import pytest
@@ -54,3 +55,67 @@ def test_a_plans_page_marks_its_targets_and_its_place_by_the_front(tmp_path, cap
 def test_a_page_says_when_no_target_is_met(tmp_path):
     page = write_page(tmp_path, f"serve plan {LOAD} --devices 1 --tpot-ms 0.01 --workers 1", status=1)
     assert page.answer.startswith("No deployment meets the targets. The TPOT target")
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ("--ttft-ms 1", "misses the targets for every request"),
+        ("--ttft-ms 1000", "meets the targets for every request"),
+        (
+            "--request-rate 2000 --max-seqs 4 --ttft-ms 100",
+            r"is overloaded, and misses the targets for \d+ of 50 requests",
+        ),
+        ("--length-spread 0.9 --kv-cache-gib 0.03", r"rejects \d+ of 50 requests as too long"),
+        ("--kv-cache-gib 0.01 --ttft-ms 100", "rejects every request as too long"),
+    ],
+)
+def test_the_verdict_comes_first(tmp_path, capsys, options, verdict):
+    page = write_page(tmp_path, f"serve simulate {LOAD} --request-rate 1 --num-requests 50 {options}")
+    for text in (page.answer, " ".join(capsys.readouterr().out.split())):
+        assert re.match(rf"llama-3.1-8b on 1 x h100-sxm {verdict}\.", text)
+
+
+def test_an_overloads_curves_reach_the_rate_offered(tmp_path):
+    page = write_page(tmp_path, f"serve simulate {LOAD} --request-rate 2000 --num-requests 400 --ttft-ms 20")
+    loads = page.figure("TTFT")
+    assert loads["data"][0]["x"][-1] == pytest.approx(loads["layout"]["shapes"][0]["x0"], rel=1e-5)
+    [target] = page.figures[0]["layout"]["shapes"]
+    assert target["showlegend"] and target["name"] == "target 20 ms"
+
+
+def test_one_request_is_drawn_as_a_step_and_not_against_load(tmp_path):
+    page = write_page(tmp_path, f"serve simulate {LOAD} --request-rate 10 --num-requests 1")
+    [line] = page.figure("End to end")["data"]
+    assert line["x"][-1] > line["x"][0]
+    assert "for every request" in page.body and "Latency against load" not in page.body
+
+
+def test_a_plans_page_is_of_the_winners_device(tmp_path):
+    sheet = tmp_path / "my (cheap) card.yaml"
+    sheet.write_text("like: l40s\nname: l40s\n")
+    options = f"--device '{sheet}' --price 30 --price 1 --request-rate 2.34328 --tpot-ms 50 --workers 1"
+    page = write_page(tmp_path, f"serve plan {LOAD} {options} --mode aggregated --top 1")
+    assert "requests/s on 1 x l40s" in page.answer
+    assert "2.34 requests/s are needed" in page.body
+    assert f"--device={sheet}" in page.pasted()
+    front = page.figure("The Pareto front")["data"][0]
+    assert front["name"] == "the front, on 1 x l40s"
+    assert all(str(sheet)[:40] in each for each in front["hovertext"])
+
+
+@pytest.mark.parametrize("prefill", [{}, {"prefill_device": "h200-sxm"}])
+def test_the_front_keeps_the_winners_devices_and_token_budget(prefill):
+    settings = SETTINGS | prefill | {"devices": 8, "request_rate": 5, "tpot_ms": 50, "top": 1}
+    result = serve.plan("llama-3.1-8b", curves=True, **settings)
+    best = result.plans[0]
+    assert result._front and best.simulation.devices < 8
+    for each in result._front:
+        assert each.simulation.devices <= best.simulation.devices
+        for name in ("device", "prefill_device", "max_batch_tokens"):
+            assert each.deployment.get(name) == best.deployment.get(name)
+
+
+def test_a_fronts_headline_names_its_devices(tmp_path):
+    page = write_page(tmp_path, f"serve plan {LOAD} --devices 1 --max-seqs 8 --workers 1")
+    assert page.answer.startswith("llama-3.1-8b on 1 x h100-sxm gives from")

@@ -137,6 +137,11 @@ def test_a_target_that_cannot_be_met_is_named_with_the_best_there_is():
     assert min(each.simulation.tpot_ms.p90 for each in result.closest) > 2
 
 
+def test_a_model_that_fits_in_no_layout_is_told_the_devices_that_would_do():
+    reason = serve.plan("llama-3.1-405b", **H100, devices=2, **SHORT, ttft_ms=500).reason
+    assert reason.endswith("378.0 of a device's 80 GiB. Give --devices 16, or a narrower --weight-dtype.")
+
+
 def test_a_contradictory_pin_is_bad_input():
     with pytest.raises(InputError, match="3"):
         serve.plan("llama-3.1-8b", **H100, devices=8, **SHORT, tpot_ms=20, tp=3)

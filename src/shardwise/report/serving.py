@@ -8,14 +8,20 @@ from shardwise.report.parts import Answer, Block, OnPage, Text, count, figure, r
 from shardwise.report.serving_charts import curves_report
 from shardwise.serving.simulate import PoolUse, Simulation
 
+_ENOUGH = 0.9  # of requests on target, below which a report says that the targets are missed
+
 
 def simulation_report(result: Simulation) -> Iterator[Block]:
     devices = " and ".join(
         f"{pool.devices:,} x {pool.device}" + f" for {pool.role}" * (pool.role != "both")
         for pool in result.pools
     )
-    yield Answer(f"{result.model} on {devices} {_outcome(result)}.")
-    yield Text(f"{result.model} on {devices}", style="bold")
+    subject, faults = f"{result.model} on {devices}", list(_faults(result))
+    verdict = ", and ".join([*faults, *_targets_met(result)])
+    title = f"{subject} {verdict}." if verdict else subject
+    serves = f"serves {figure(result.requests_per_s)} requests/s: {latencies(result)}."
+    yield Answer(f"{title}{' It' * bool(verdict)} {serves}" if result.completed else title)
+    yield Text(title, style="alarm" if faults else "bold")
     yield Text(f"{result.engine}, {result.weight_dtype} weights, {result.kv_dtype} KV cache\n")
     if result.overloaded:
         yield Text(f"{result.overload_warning}\n", style="alarm")
@@ -53,11 +59,24 @@ def latencies(result: Simulation) -> str:
     return f"the median first token takes {figure(result.ttft_ms.median)} ms{further}"
 
 
-def _outcome(result: Simulation) -> str:
-    if not result.completed:
-        return f"serves none of the {result.requests:,} requests"
-    verb = "is overloaded, and serves only" if result.overloaded else "serves"
-    return f"{verb} {figure(result.requests_per_s)} requests/s: {latencies(result)}"
+def _faults(result: Simulation) -> Iterator[str]:
+    if result.overloaded:
+        yield "is overloaded"
+    if result.rejected:
+        yield f"rejects {_of_all(result.rejected / result.requests, result)} as too long"
+    if result.completed and (share := result.goodput_share) is not None and share < _ENOUGH:
+        yield f"misses the targets for {_of_all(1 - share, result)}"
+
+
+def _targets_met(result: Simulation) -> Iterator[str]:
+    if (share := result.goodput_share or 0) >= _ENOUGH:
+        yield f"meets the targets for {_of_all(share, result)}"
+
+
+def _of_all(share: float, result: Simulation) -> str:
+    return (
+        "every request" if share == 1 else f"{share * result.requests:,.0f} of {result.requests:,} requests"
+    )
 
 
 def _ms(time_ms: float) -> str:

@@ -8,6 +8,10 @@ from shardwise.serving.curves import Curves
 from shardwise.serving.planning.result import Planned
 
 _NAMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "End to end"}
+_OFF_THE_FRONT = (
+    " The plan's requests come at their own times: room for bursts puts it below the front, and a steady"
+    " rate may put it beyond."
+)
 
 
 def curves_report(curves: Curves | None) -> Iterator[Block]:
@@ -17,27 +21,34 @@ def curves_report(curves: Curves | None) -> Iterator[Block]:
     yield Charts([_distribution(curves, name) for name in curves.quantiles_ms])
     yield Heading("Over time")
     yield Charts([_queue(curves), _kv_use(curves)])
-    if curves.loads:
+    if len(curves.loads) > 1:
         yield Heading("Latency against load")
         yield Charts([_against_load(curves, name) for name in ("ttft_ms", "tpot_ms")])
 
 
 def _target(curves: Curves, name: str, on: str) -> list[plots.Spec]:
-    target_ms = curves.targets_ms.get(name)
-    return [plots.mark(on, target_ms, f"target {target_ms:g} ms")] if target_ms else []
+    target_ms, draw = curves.targets_ms.get(name), plots.keyed_mark if on == "x" else plots.mark
+    return [draw(on, target_ms, f"target {target_ms:g} ms")] if target_ms else []
 
 
 def _distribution(curves: Curves, name: str) -> Chart:
+    """It runs on past the slowest request, so that equal times show as a step."""
     times_ms = curves.quantiles_ms[name]
-    shares = (index / (len(times_ms) - 1) for index in range(len(times_ms)))
+    shares = [index / (len(times_ms) - 1) for index in range(len(times_ms))]
+    end_ms = 1.1 * max(times_ms[-1], curves.targets_ms.get(name) or 0)
+    look: plots.Spec = {"fill": "tozeroy", "fillcolor": f"{plots.BLUE}22", "showlegend": False}
+    hover = "%{y:.1%} within %{x:.4~r} ms"
     return Chart(
         _NAMES[name],
-        [plots.series(_NAMES[name], times_ms, shares, hovertemplate="%{y:.1%} within %{x:.4~r} ms")],
+        [plots.series(_NAMES[name], [*times_ms, end_ms], [*shares, 1], hovertemplate=hover, **look)],
         plots.layout(
             plots.from_zero("ms"),
             plots.axis("requests within that time", tickformat=".0%", range=[0, 1.02]),
             *_target(curves, name, "x"),
+            showlegend=True,
+            margin={**plots.MARGIN, "t": 46},  # the same with a legend as without
         ),
+        f"It is {figure(times_ms[0])} ms for every request." * (figure(times_ms[0]) == figure(times_ms[-1])),
     )
 
 
@@ -95,7 +106,9 @@ def front_chart(front: Sequence[Planned], names: Sequence[str], best: Planned | 
     hover = [
         f"{plots.label(name)}; {each.concurrency} users" for name, each in zip(names, front, strict=True)
     ]
-    traces = [points("the front", front, "lines+markers", hovertext=hover, marker={"size": 8})]
+    types = " and ".join(dict.fromkeys(pool.device for pool in best.simulation.pools)) if best else ""
+    own = f"the front, on {best.simulation.devices:,} x {types}" if best else "the front"
+    traces = [points(own, front, "lines+markers", hovertext=hover, marker={"size": 8})]
     if best:
         name = f"the first plan, at {figure(best.request_rate)} requests/s"
         traces.append(points(name, [best], "markers", marker={"size": 15, "symbol": "star"}))
@@ -104,6 +117,6 @@ def front_chart(front: Sequence[Planned], names: Sequence[str], best: Planned | 
         traces,
         plots.layout(plots.from_zero("tokens/s for a user"), plots.from_zero("output tokens/s a device")),
         "Each point of the front is a deployment under a closed loop, with no latency target."
-        + " The plan runs at a steady rate, so it may lie beyond." * bool(best and not best.concurrency),
+        + _OFF_THE_FRONT * bool(best and not best.concurrency),
         wide=True,
     )

@@ -1,5 +1,7 @@
 """Reports of serving plans."""
 
+import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,9 +28,10 @@ def serving_plan_report(plan: Plan) -> Iterator[Block]:
     result = best.simulation
     if plan.question == "pareto_front":
         last = plan.plans[-1]
+        other = f" on {_devices(last)}" * (_devices(last) != _devices(best))
         yield Answer(
-            f"{result.model} gives from {figure(best.tokens_per_s_per_device)} tokens/s a device, at "
-            f"{mean_tpot(result)} a token, to {figure(last.tokens_per_s_per_device)} at "
+            f"{result.model} on {_devices(best)} gives from {figure(best.tokens_per_s_per_device)} tokens/s "
+            f"a device, at {mean_tpot(result)} a token, to {figure(last.tokens_per_s_per_device)}{other} at "
             f"{mean_tpot(last.simulation)}."
         )
         yield Text(f"{result.model}: speed for a user against throughput for a device", style="bold")
@@ -36,8 +39,8 @@ def serving_plan_report(plan: Plan) -> Iterator[Block]:
         yield _front(plan.plans)
     else:
         cost = f", for {figure(best.cost_per_hour)} an hour" if best.cost_per_hour else ""
-        devices = f"{result.devices:,} device{'s' * (result.devices > 1)}"
-        needed = f"{plan.needed_request_rate:g} requests/s are needed. " if plan.needed_request_rate else ""
+        devices, wanted = _devices(best), plan.needed_request_rate
+        needed = f"{figure(wanted)} requests/s are needed. " if wanted else ""
         rate = "up to " * bool(needed) + figure(best.request_rate)
         holds = f"Targets hold at p{plan.percentile:g}. " * (result.goodput_share is not None)
         yield Answer(f"{result.model} serves {rate} requests/s on {devices}{cost}: {latencies(result)}.")
@@ -56,11 +59,18 @@ def serving_plan_report(plan: Plan) -> Iterator[Block]:
             "Throughput": f"{figure(result.output_tokens_per_s)} output tokens/s, "
             f"{figure(best.tokens_per_s_per_device)} a device",
             "Mean TPOT": mean_tpot(result),
-            "Deployment": Text(" ".join(_options(best.deployment)), "code"),
+            "Deployment": Text(shlex.join(_options(best.deployment)), "code"),
         }
     )
     yield OnPage(lambda: curves_report(plan._curves))
     yield from parts.notes(plan.notes)
+
+
+def _devices(planned: Planned) -> str:
+    counts = Counter[str]()
+    for pool in planned.simulation.pools:
+        counts[pool.device] += pool.devices
+    return " and ".join(f"{count:,} x {device}" for device, count in counts.items())
 
 
 def _front_charts(plan: Plan) -> Iterator[parts.Chart]:

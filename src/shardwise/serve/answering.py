@@ -14,7 +14,7 @@ from shardwise.serving.planning.least_cost import least_cost
 from shardwise.serving.planning.most_traffic import most_traffic
 from shardwise.serving.planning.result import Plan, Planned, Question
 from shardwise.serving.planning.search import Answer, Search
-from shardwise.serving.planning.space import Candidate
+from shardwise.serving.planning.space import Candidate, Space
 from shardwise.serving.planning.trials import MOST_AT_ONCE
 from shardwise.serving.settings import MAX_ENGINES, LoadSettings
 from shardwise.serving.simulate import replicas_of
@@ -67,9 +67,9 @@ def with_curves(search: Search, result: Plan, load: LoadSettings) -> Plan:
     if result.question == "pareto_front":
         workload = closed_loop(load, best.concurrency or 1)
     else:
-        result = replace(
-            result, _front=tuple(_planned(search, each) for each in front(search, partial(closed_loop, load)))
-        )
+        near = replace(search, space=space.around(best.deployment, best.simulation.devices))
+        points = front(near, partial(closed_loop, load))
+        result = replace(result, _front=tuple(_planned(near, each) for each in points))
         paced = result.question != "given_load"
         workload = (
             space.traffic.at(best.request_rate, best.simulation.requests) if paced else workload_from(load)
@@ -133,7 +133,7 @@ def _explained(search: Search, result: Plan, rate: float | None) -> Plan:
     """Which target fails, and the best that can be had."""
     quickest, targets = list(search.quickest()), search.targets
     if not quickest:
-        return replace(result, reason=next(reversed(search.space.refusals), "No layout fits these devices."))
+        return replace(result, reason=_why_no_layout(search.space))
     (first, by_ttft), (second, by_tpot) = quickest
     figures = (("TTFT", by_ttft.ttft_s, targets.ttft_s), ("TPOT", by_tpot.tpot_s, targets.tpot_s))
     failed = [
@@ -147,7 +147,7 @@ def _explained(search: Search, result: Plan, rate: float | None) -> Plan:
         if most[0].rate >= rate:
             return replace(result, plans=(_planned(search, most[0]),), notes=most[0].simulation.notes)
         failed, closest = (
-            [f"With a safe margin, the devices serve {most[0].rate:.3g} requests/s, not {rate:g}."],
+            [f"With a safe margin, the devices serve {most[0].rate:.4g} requests/s, not {rate:.4g}."],
             most[:1],
         )
     if not failed and rate and not search.space.devices and not result.deployments_considered:
@@ -157,3 +157,19 @@ def _explained(search: Search, result: Plan, rate: float | None) -> Plan:
         f"{1e3 * by_ttft.ttft_s:.1f} ms and the best TPOT {1e3 * by_tpot.tpot_s:.1f} ms."
     )
     return replace(result, reason=reason, closest=tuple(_planned(search, each) for each in closest))
+
+
+def _why_no_layout(space: Space) -> str:
+    """Every layout has been tried, so the advice is of what a search does not change."""
+    if not space.misfits:
+        return next(reversed(space.refusals), "No layout fits these devices.")
+    nearest = min(space.misfits, key=lambda each: each.weights_gib / each.pool.device.hbm_gib)
+    device, enough = nearest.pool.device, space.enough_devices()
+    mends = [f"--devices {enough}" if enough else "a larger --device", "a narrower --weight-dtype"]
+    mends += ["another --kv-cache-gib"] * ("kv_cache_gib" in space.pins)
+    count = f"{space.devices:,} x " if space.devices else ""
+    return (
+        f"No layout of {space.model.name} on {count}{device.name} has room for a request of "
+        f"{space.traffic.longest:,} tokens: at best, the weights take {nearest.weights_gib:.1f} of a "
+        f"device's {device.hbm_gib:g} GiB. Give {', or '.join(mends)}."
+    )

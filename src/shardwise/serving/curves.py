@@ -139,11 +139,12 @@ def _first(workload: Workload, count: int) -> Workload:
 
 
 def _variants(sample: Workload, result: Simulation) -> Iterator[Workload]:
-    """The same requests, around the rate that was served; without times of their own, in closed loops."""
+    """The same requests, around the rate served and at that offered; without times, in closed loops."""
     if own_rate := sample.request_rate:
-        rate = result.requests_per_s if result.overloaded else result.offered_requests_per_s or own_rate
-        for share in _LOAD_SHARES:
-            yield replace(sample, arrivals_s=[each * own_rate / (share * rate) for each in sample.arrivals_s])
+        offered = result.offered_requests_per_s or own_rate
+        middle = result.requests_per_s if result.overloaded else offered
+        for rate in sorted({offered, *(share * middle for share in _LOAD_SHARES)}):
+            yield replace(sample, arrivals_s=[each * own_rate / rate for each in sample.arrivals_s])
         return
     users = min(sample.concurrency or len(sample), len(sample))
     for slots in sorted({min(max(1, round(share * users)), len(sample)) for share in _LOAD_SHARES}):

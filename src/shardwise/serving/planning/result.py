@@ -57,7 +57,7 @@ class Plan:
     closest: tuple[Planned, ...] = ()
     notes: tuple[str, ...] = ()
     _curves: Curves | None = field(default=None, repr=False, compare=False)  # of the first plan
-    _front: tuple[Planned, ...] = field(default=(), repr=False, compare=False)  # on as many devices
+    _front: tuple[Planned, ...] = field(default=(), repr=False, compare=False)  # on its devices
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""

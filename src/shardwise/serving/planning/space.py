@@ -90,6 +90,7 @@ class Space:
     calibration: Calibration
     traffic: Traffic
     refusals: list[str] = field(default_factory=list)
+    misfits: list[Replica] = field(default_factory=list)  # those refused for want of memory
     _sides: dict[str, list[Side]] = field(default_factory=dict)
 
     def deployment(self, settings: Mapping[str, Any]) -> Deployment:
@@ -119,6 +120,29 @@ class Space:
         if prefix not in self._sides:
             self._sides[prefix] = list(self._legal_sides(prefix))
         return self._sides[prefix]
+
+    def around(self, settings: Mapping[str, Any], devices: int) -> "Space":
+        """The layouts of so many devices that have one deployment's types of device and token budgets."""
+
+        def alike(prefix: str) -> Iterator[Side]:
+            own = {
+                name: settings.get(prefix + name, settings[name]) for name in ("device", "max_batch_tokens")
+            }
+            sides = self.sides(prefix)
+            return (side for side in sides if side.size <= devices and side.settings.items() >= own.items())
+
+        mixed = settings.get("prefill_device", settings["device"]) != settings["device"]
+        pins = {**self.pins, "prefill_device": settings["prefill_device"]} if mixed else self.pins
+        prefixes = ("", "prefill_") if "disaggregated" in self.modes else ("",)
+        return replace(
+            self, pins=pins, devices=devices, _sides={each: list(alike(each)) for each in prefixes}
+        )
+
+    def enough_devices(self) -> int | None:
+        """The first power of two, past the devices at hand, on which some layout fits."""
+        counts = (2**power for power in range(11) if 2**power > (self.devices or math.inf))
+        spaces = (replace(self, devices=count, refusals=[], misfits=[]) for count in counts)
+        return next((each.devices for each in spaces if any(each._legal_sides(""))), None)
 
     def _aggregated(self, targets: Targets, rate: float | None) -> Iterator[Candidate]:
         for side in self.sides():
@@ -234,11 +258,13 @@ class Space:
                     check_fit(deployment, [replica])
                 except InputError as error:
                     self.refusals.append(str(error))
+                    self.misfits.append(replica)
                     break
                 if replica.paging.most_units(self.traffic.longest) > replica.paging.units:
                     self.refusals.append(
                         f"No engine holds the longest request, of {self.traffic.longest:,} tokens."
                     )
+                    self.misfits.append(replica)
                     continue
                 cost = replica.cost
                 yield Side(settings, replica, SteadyModel(deployment, replica, self.traffic))
