@@ -71,10 +71,15 @@ def _ranked(config, target, plan):
         yield Case(name, config, target | {"global_batch": each.global_batch} | layout | {"chunk_size": None})
 
 
-def in_turns(cases, devices, rounds=3):
+def in_turns(cases, devices):
     """Each one's median over several rounds, since a machine's speed drifts by more than rivals differ."""
+    rounds = 9 if device_kind() == "cpu" else 3
     times_s = [each.step_time_s for each in run(cases * rounds, devices)]
-    return [median(times_s[place :: len(cases)]) for place in range(len(cases))]
+    own_s = [times_s[place :: len(cases)] for place in range(len(cases))]
+    print(f"\n{f'In {rounds} turns, step s':38}{'least':>8}{'median':>8}{'most':>8}")
+    for case, each in zip(cases, own_s, strict=True):
+        print(f"{case.name:38}{min(each):8.3f}{median(each):8.3f}{max(each):8.3f}")
+    return list(map(median, own_s))
 
 
 def main(config, target, steps=7):

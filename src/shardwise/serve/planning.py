@@ -60,8 +60,6 @@ def plan(
         )
         result = answer_question(search, given, load)
         if curves and result.plans:
-            sized = {"devices": result.plans[0].simulation.devices} | given
-            search = replace(search, space=_space(origin, draft, sized, load, targets, calibration))
             result = with_curves(search, result, load)
     if result.plans and save is not None:
         names = [
