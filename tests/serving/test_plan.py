@@ -3,6 +3,7 @@ from itertools import product
 import pytest
 
 from shardwise import InputError, serve
+from shardwise.serving.planning.trials import Trial
 
 SHORT = {"input_tokens": 1024, "output_tokens": 128}
 LONG = {"input_tokens": 3500, "output_tokens": 1500}
@@ -42,6 +43,26 @@ def test_a_full_sequence_limit_is_named_as_the_limit():
 
     assert best(16).limited_by == "max_seqs"
     assert best(1024).limited_by == "the TPOT target"
+
+
+def test_a_leader_that_fails_its_long_run_gives_way(monkeypatch):
+    def plans():
+        return serve.plan("llama-3.1-8b", **H100, **SHORT, devices=2, ttft_ms=500, tpot_ms=30).plans
+
+    leader, second, *_ = plans()
+    run = Trial.run
+
+    def slower_when_long(trial, workload, replicas=None):
+        result, verdict = run(trial, workload, replicas)
+        pool = trial.deployment.pools[-1]
+        leads = all(
+            getattr(pool, name) == leader.deployment.get(name, 1) for name in ("tp", "pp", "replicas")
+        )
+        fails = leads and len(workload) > trial.requests and workload.request_rate > second.request_rate / 2
+        return result, verdict._replace(strain=1.5) if fails else verdict
+
+    monkeypatch.setattr(Trial, "run", slower_when_long)
+    assert plans()[0].request_rate > 0.9 * second.request_rate
 
 
 def layouts(devices, experts):

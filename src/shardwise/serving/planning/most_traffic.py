@@ -11,6 +11,7 @@ _CHALLENGE = 1.02  # a challenger must beat the best by so much
 _DOUBT = 1.2  # how far the steady state may misjudge one candidate against another
 _CHALLENGE_WORK, _LEAST_CHALLENGES = 9000, 2  # what is simulated for the challengers of a search
 _CHALLENGES_A_SHAPE = 2  # its other limits seldom matter
+_GIVEN_UP = (0.0, None)
 
 
 def most_traffic(search: Search, candidates: list[Candidate]) -> list[Answer]:
@@ -45,12 +46,25 @@ def most_traffic(search: Search, candidates: list[Candidate]) -> list[Answer]:
 
 
 def _confirmed(search: Search, held: list[tuple[Candidate, Threshold]]) -> list[Answer]:
-    """The best must hold in a long run. What that takes off its rate is taken off the others' too."""
+    """The best must hold in a long run, so one whose rate falls below another's gives way to that.
+
+    What the long run takes off the winner's rate is taken off the others' too.
+    """
     shown = leaders_of([candidate for candidate, _ in held], search.top)
-    answers, share = list[Answer](), 0.0
-    for candidate, threshold in (pair for pair in held if pair[0] in shown):
-        trial = search.trial(candidate)
-        if result := trial.confirmed(threshold.rate * (share or 1 / trial.margin), long=not answers):
-            answers.append(Answer(candidate, result[0], threshold.limit, result[1]))
-            share = share or result[0] / threshold.rate
-    return [*answers[:1], *sorted(answers[1:], key=lambda answer: -answer.rate)]
+    rivals = [(each, search.trial(each), threshold) for each, threshold in held if each in shown]
+    tries = [trial.tries(trial.first_try(threshold), long=True) for _, trial, threshold in rivals]
+    reached = [next(each, _GIVEN_UP) for each in tries]
+    while any(rate for rate, _ in reached):
+        first = max(range(len(rivals)), key=lambda index: reached[index][0])
+        if winning := reached[first][1]:
+            break
+        reached[first] = next(tries[first], _GIVEN_UP)
+    else:
+        return []
+    (winner, _, own), (best, _) = rivals.pop(first), reached.pop(first)
+    others = [
+        Answer(candidate, result[0], threshold.limit, result[1])
+        for (candidate, trial, threshold), (rate, _) in zip(rivals, reached, strict=True)
+        if (result := trial.confirmed(min(rate, threshold.rate * best / own.rate), long=False))
+    ]
+    return [Answer(winner, best, own.limit, winning), *sorted(others, key=lambda answer: -answer.rate)]

@@ -1,6 +1,7 @@
 """Simulating a candidate: whether it meets the targets at a rate, and the highest rate at which it does."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Threshold(NamedTuple):
 
     rate: float
     limit: str
+    strain: float  # at that rate
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -95,10 +97,11 @@ class Trial:
         """Bracket it from the guess, and halve the bracket."""
         replicas = replicas_of(self.deployment, self.calibration)
         low, high, rate, stride, limit = 0.0, math.inf, self.guess, _PRECISION**2, "compute"
+        strain = 1.0
         while high > _PRECISION * low * (1 + 1e-9) and low < self.ceiling:
             verdict = self.run(self.traffic.at(rate, self.requests), replicas)[1]
             if verdict.strain <= 1:
-                low, limit = rate, verdict.cause if high == math.inf else limit
+                low, limit, strain = rate, verdict.cause if high == math.inf else limit, verdict.strain
             else:
                 high, limit = rate, verdict.cause
             if high < _LOWEST_SHARE * self.guess:
@@ -107,23 +110,30 @@ class Trial:
                 math.sqrt(low * high) if low and high < math.inf else rate * stride if low else rate / stride
             )
             rate, stride = min(rate, self.ceiling), stride**1.6
-        return Threshold(low, "prefill compute" if high == math.inf and self.prefill_binds else limit)
+        return Threshold(low, "prefill compute" if high == math.inf and self.prefill_binds else limit, strain)
+
+    def first_try(self, threshold: Threshold) -> float:
+        """The rate that is likely to hold in another run, with a little to spare."""
+        return threshold.rate / self.margin / math.sqrt(max(1, threshold.strain / _SPARE))
 
     def confirmed(self, rate: float, long: bool) -> tuple[float, Simulation] | None:
         """The first rate, from this one down, that meets the targets with a little to spare."""
-        replicas, count = (
-            replicas_of(self.deployment, self.calibration),
-            self.long_requests if long else self.requests,
-        )
-        step = 1.0
+        return next(((rate, result) for rate, result in self.tries(rate, long) if result), None)
+
+    def tries(self, rate: float, long: bool) -> Iterator[tuple[float, Simulation | None]]:
+        """Each rate of that descent before it is simulated; and last, with its result, the one that held."""
+        replicas = replicas_of(self.deployment, self.calibration)
+        count, step, last = self.long_requests if long else self.requests, 1.0, math.inf
         while (rate := float(f"{rate:.4g}")) > _LOWEST_SHARE * self.guess:
+            yield rate, None
             result, verdict = self.run(self.traffic.at(rate, count), replicas)
             if (strain := max(verdict.strain, self._strain(result))) <= _SPARE:
-                return rate, result
+                yield rate, result
+                return
             # Near a limit, latency grows about as the square of the rate; far from one, steps must grow.
-            step = max(min(math.sqrt(strain / _SPARE), 1.06), 1.015, step**1.5)
-            rate /= step
-        return None
+            nearly = strain / _SPARE < last / strain  # as much again would do
+            step = max(min(math.sqrt(strain / _SPARE), 1.06), 1.015, 0 if nearly else step**1.5)
+            rate, last = rate / step, strain
 
     def _strain(self, result: Simulation) -> float:
         """Of the whole run, as it is reported, where that has the targets' percentile."""
