@@ -152,7 +152,7 @@ def _runs(
             )
     if not runs:
         raise InputError(faults[0] if faults else f"{path}: no row has a measured {' or '.join(figures)}.")
-    found.notes += [f"{path}: {note}" for note in rows.unread(_KNOWN)]
+    found.notes += [f"{path}: {note}" for note in rows.unread(_KNOWN, figures)]
     found.notes += [f"Left out {fault}" for fault in faults]
     return runs
 

@@ -23,7 +23,7 @@ Predicted = Mapping[str, float]
 LABELS = ("id", "source", "sweep", "note", "model")
 # The columns in which a point is no decimal point.
 _TEXT = ("device", "prefill_device", "engine_version", "stage_layers", "source", "model")
-_NAMED = 20  # columns or runs, in a note
+_NAMED = 20  # columns, in a note
 
 
 class Sourced(Protocol):
@@ -64,7 +64,7 @@ class Rows:
             except InputError as error:
                 yield error
 
-    def unread(self, known: Collection[str]) -> list[str]:
+    def unread(self, known: Collection[str], measured: Iterable[str]) -> list[str]:
         """Notes on the columns that pass through, and on the cells that hold no measurement."""
         others = [
             name + _likely(name, known)
@@ -72,7 +72,7 @@ class Rows:
             if name not in (*known, "error") and not name.startswith("predicted_")
         ]
         notes = [f"Columns that set nothing: {', '.join(others[:_NAMED])}."] * bool(others)
-        for name in filter(known.__contains__, self.table.columns):
+        for name in filter(self.table.columns.__contains__, measured):
             if count := sum(bool(row[name]) and _is_remark(name, row[name]) for row in self.table.rows):
                 notes.append(f"{name} is 0 or no number in {count:,} of the rows, and counts as empty there.")
         return notes

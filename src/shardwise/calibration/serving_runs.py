@@ -123,7 +123,7 @@ def predict_serving(run: ServingRun, calibration: Calibration) -> Predicted:
 
 def compare_serving(rows: Rows, calibration: Calibration) -> Comparison[ServingErrors]:
     added = (*FIGURES, "tpot_low_ms", "tpot_high_ms")
-    notes = rows.unread(COLUMNS)
+    notes = rows.unread(COLUMNS, FIGURES)
 
     def predict(run: ServingRun) -> Predicted:
         try:

@@ -112,7 +112,7 @@ def compare_training(rows: Rows, calibration: Calibration) -> Comparison[Trainin
     result = compare(
         rows.table, rows.each(training_run), added, lambda run: predict_training(run, calibration), _errors
     )
-    return replace(result, notes=tuple(rows.unread(COLUMNS)))
+    return replace(result, notes=tuple(rows.unread(COLUMNS, Measured.__annotations__)))
 
 
 def _errors(source: str, runs: Sequence[tuple[TrainingRun, Predicted]]) -> TrainingErrors:

@@ -41,11 +41,8 @@ def _non_reentrant(inner: Call, args: Args, kwargs: Kwargs, selective: bool) -> 
         values = tuple(_put(value, tensors) for value in arguments)
         return inner(values[:count], dict(zip(names, values[count:], strict=True)))
 
-    if selective:
-        return checkpoint(run, *slots, use_reentrant=False, context_fn=_selective)
-    return checkpoint(
-        run, *slots, use_reentrant=False
-    )  # torch.compile refuses the default context_fn by name
+    contexts: Any = {"context_fn": _selective} if selective else {}  # torch.compile refuses the default one
+    return checkpoint(run, *slots, use_reentrant=False, **contexts)
 
 
 def _selective() -> tuple[Any, Any]:
