@@ -35,16 +35,19 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
-    text = read_text(path)
+    return _mapping(parse_json(path, read_text(path)), path)
+
+
+def parse_json(path: Path, text: str, ending: str = ".", **options: Any) -> Any:
+    """`ending` closes the message for broken JSON, and `options` are those of `json.loads`."""
     try:
-        value = json.loads(text)
+        return json.loads(text, **options)
     except json.JSONDecodeError as error:
         raise InputError(
-            f"{path}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+            f"{path}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}{ending}"
         ) from None
     except (RecursionError, ValueError):
         raise InputError(f"{path}: the JSON is nested too deeply, or has too long a number.") from None
-    return _mapping(value, path)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

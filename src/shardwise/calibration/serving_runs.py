@@ -91,6 +91,10 @@ def fitting_run(rows: Rows, row: dict[str, str]) -> ServingRun:
 
 
 def replicas_for(run: ServingRun, calibration: Calibration) -> list[Replica]:
+    return _with_room(run, replicas_of(run.deployment, calibration))
+
+
+def _with_room(run: ServingRun, replicas: Sequence[Replica]) -> list[Replica]:
     """The run took place, so each engine had room for its longest request at least."""
     longest = max(run.workload.input_tokens) + max(run.workload.output_tokens)
     return [
@@ -98,7 +102,7 @@ def replicas_for(run: ServingRun, calibration: Calibration) -> list[Replica]:
             each,
             paging=each.paging._replace(units=max(each.paging.units, each.paging.most_units(longest, 1))),
         )
-        for each in replicas_of(run.deployment, calibration)
+        for each in replicas
     ]
 
 
@@ -126,11 +130,12 @@ def compare_serving(rows: Rows, calibration: Calibration) -> Comparison[ServingE
     notes = rows.unread(COLUMNS, FIGURES)
 
     def predict(run: ServingRun) -> Predicted:
+        replicas = replicas_of(run.deployment, calibration)
         try:
-            check_fit(run.deployment, replicas_of(run.deployment, calibration))
+            check_fit(run.deployment, replicas)
         except InputError as error:
             notes.append(f"A run was given room for one request, so its figures mean little. {error}")
-        return predict_serving(run, calibration)
+        return figures(run, simulate_run(run, _with_room(run, replicas)))
 
     result = compare(rows.table, rows.each(serving_run), added, predict, _errors)
     return replace(result, notes=tuple(dict.fromkeys(notes)))

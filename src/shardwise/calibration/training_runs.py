@@ -13,6 +13,7 @@ from shardwise.calibration.rows import LABELS, Comparison, Predicted, Rows, aver
 from shardwise.costs.constants import Calibration
 from shardwise.errors import InputError
 from shardwise.formats.lengths import with_lengths
+from shardwise.formats.run_table import REQUIRED
 from shardwise.formats.table import Table, read_table
 from shardwise.training.estimate import estimate
 from shardwise.training.job import Job
@@ -34,7 +35,6 @@ class Measured(TypedDict, total=False):
 
 _SETTINGS = [name for name in Settings.__annotations__ if name not in ("tokens", "price_per_device_hour")]
 COLUMNS = (*LABELS, "part", *_SETTINGS, *Measured.__annotations__)
-REQUIRED = ("model", "device", "devices", "seq_len", "global_batch")
 _TIMES = ("step_time_s", "step_time_low_s", "step_time_high_s")
 _MEMORIES = ("allocated_gib", "reserved_gib", "device_gib")
 

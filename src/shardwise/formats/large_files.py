@@ -1,13 +1,13 @@
 """Logs and traces: large, perhaps gzipped, and with stray bytes that do no harm."""
 
 import gzip
-import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import InputError
+from shardwise.files import parse_json
 
 MAX_BYTES = 2 * 2**30  # unpacked
 HEAD_BYTES = 32 * 2**20
@@ -28,16 +28,9 @@ def read_all(path: Path) -> str:
 
 
 def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    text = read_all(path)
-    try:
-        return json.loads(text, object_hook=object_hook, strict=False)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}: broken JSON at line {error.lineno}, column {error.colno}: {error.msg}; "
-            "was it written to the end?"
-        ) from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path}: the JSON is nested too deeply, or has too long a number.") from None
+    return parse_json(
+        path, read_all(path), "; was it written to the end?", object_hook=object_hook, strict=False
+    )
 
 
 def _read(path: Path, most: int) -> str:

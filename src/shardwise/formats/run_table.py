@@ -21,7 +21,7 @@ from shardwise.training.layout import Layout
 from shardwise.training.lengths import lengths_text
 
 Row = dict[str, Any]
-_NEEDED = ("model", "device", "devices", "seq_len", "global_batch")
+REQUIRED = ("model", "device", "devices", "seq_len", "global_batch")
 
 
 def read_runs(path: Path, names: Iterable[str] = ()) -> tuple[tuple[str, ...], list[Row]]:
@@ -31,7 +31,7 @@ def read_runs(path: Path, names: Iterable[str] = ()) -> tuple[tuple[str, ...], l
             return (), []
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
-    table = read_table(path, (*_NEEDED, *names))
+    table = read_table(path, (*REQUIRED, *names))
     if table.separator != ("\t" if path.suffix.lower() == ".tsv" else ",") or table.titled:
         raise InputError(
             f"{path}: runs are added only to a plain CSV with its header first; name another file."

@@ -40,7 +40,7 @@ def plan(
     search, notes = _search_mode(inputs, measuring)
     wanted = {"white": top, "mixed": MIXED_CANDIDATES, "black": BLACK_CANDIDATES}[search]
     result, job = plan_by_model(inputs, featured | {"top": max(top, wanted)}, constants)
-    modelled = {each.layout: each for each in reversed(result.plans)}
+    candidates = result.plans
     if result.plans and search != "white":
         # A layout is pruned once its whole range lies beyond the winner's.
         rivals = sum(each.step_time_low_s <= result.plans[0].step_time_high_s for each in result.plans)
@@ -48,7 +48,7 @@ def plan(
         plans, notes = _measured(inputs, options, measuring, constants, result.plans, count, progress)
         result = _with_plans(result, tuple(plans[:top]), constants.train.tie)
     if result.plans and (search == "white" or is_first_rank()):
-        notes += save_files(job, modelled[result.plans[0].layout], inputs, save, timeline)
+        notes += save_files(job, _as_modelled(result.plans[0], candidates), inputs, save, timeline)
     return replace(result, notes=(*result.notes, *notes))
 
 
@@ -110,10 +110,15 @@ def _measured(
     return reranked(setup.bench, candidates, runs), notes
 
 
+def _as_modelled(chosen: Estimate, candidates: tuple[Estimate, ...]) -> Estimate:
+    """The same layout, with the times that it had before any run."""
+    return next(each for each in candidates if each.layout == chosen.layout)
+
+
 def _with_plans(white: Plan, plans: tuple[Estimate, ...], tie: float) -> Plan:
     """The baseline is the model's, so the gain over it is too."""
     too_close = count_too_close(plans, tie)
-    modelled = next((each for each in white.plans if plans and each.layout == plans[0].layout), None)
+    modelled = _as_modelled(plans[0], white.plans) if plans else None
     reason = None if plans else "Every candidate ran out of memory."
     return replace(
         white,

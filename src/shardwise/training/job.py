@@ -40,8 +40,13 @@ class Job:
     vision: Vision | None = None
 
     @property
+    def tower_devices(self) -> int:
+        """Those that a vision tower has to itself."""
+        return self.vision.devices if self.vision else 0
+
+    @property
     def all_devices(self) -> int:
-        return self.cluster.devices + (self.vision.devices if self.vision else 0)
+        return self.cluster.devices + self.tower_devices
 
     @cached_property
     def layer_kinds(self) -> tuple[Layer, ...]:

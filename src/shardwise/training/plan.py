@@ -85,7 +85,7 @@ def plan_cluster(space: Space, calibration: Calibration, top: int, headroom_gib:
     result = ClusterPlan(
         device=device.name, devices=job.all_devices, precision=space.pins.get("precision", "bf16")
     )
-    towers = job.all_devices - job.cluster.devices
+    towers = job.tower_devices
     if fault := pin_fault(space):
         return replace(result, reason=fault)
     if fault := why_empty(space):

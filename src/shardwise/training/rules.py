@@ -27,7 +27,7 @@ def arithmetic_faults(job: Job, layout: Layout) -> Iterator[str]:
     if devices % (tp * pp * cp):
         yield (
             f"tp {tp} * pp {pp} * cp {cp} = {tp * pp * cp} does not divide {devices} devices; "
-            f"make --devices{' less --vision-devices' * (job.all_devices > devices)} "
+            f"make --devices{' less --vision-devices' * bool(job.tower_devices)} "
             f"a multiple of {tp * pp * cp}."
         )
     if layout.devices != devices:

@@ -38,8 +38,8 @@ def attend_across(model: Any, layers: Mapping[int, nn.Module], cp: DeviceMesh, e
     AttentionInterface.register(_NAME, _attend)
     config, masks = model.config, _Masks()
     config._attn_implementation = _NAME
+    kinds = getattr(config, "layer_types", None)  # some models tell only their mask of the window
     for place, layer in layers.items():
-        kinds = getattr(config, "layer_types", None)  # some models tell only their mask of the window
         window = config.sliding_window if kinds and kinds[place] == "sliding_attention" else None
         vars(layer.self_attn)["_across"] = (cp, eager, window, masks)
 

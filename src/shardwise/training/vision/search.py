@@ -89,7 +89,7 @@ class VisionSearch:
         """Each part at the peak rate of its devices."""
         rate = job.cluster.device.peak_flops(self._space.pins.get("precision", "bf16")) / job.global_batch
         language = 3 * counts.forward_flops(job.model, 1) * job.mean_len
-        tower, own = sample_flops(self._vision), job.all_devices - job.cluster.devices
+        tower, own = sample_flops(self._vision), job.tower_devices
         if not own:
             return (language + tower) / job.cluster.devices / rate
         return max(language / job.cluster.devices, tower / own) / rate
@@ -106,7 +106,7 @@ class VisionSearch:
 
     def _raised(self, search: Search, nodes: Iterator[Node]) -> Iterator[Node]:
         job = search.space.job
-        fed = job.all_devices > job.cluster.devices
+        fed = job.tower_devices > 0
         for bound_s, layout, step in nodes:
             if fed and layout.dp:
                 first_s, busy_s = self._floor(job, layout)
@@ -119,7 +119,7 @@ class VisionSearch:
 
     def _floor(self, job: Job, layout: Layout) -> tuple[float, float]:
         """The least that the tower's first forward pass can take, and the least for all its passes."""
-        key = (job.all_devices - job.cluster.devices, layout.dp * layout.micro_batch)
+        key = (job.tower_devices, layout.dp * layout.micro_batch)
         if key not in self._floors:
             first_s = busy_s = math.inf
             for vision in self._options(key[0]):
@@ -152,10 +152,10 @@ class VisionSearch:
     def _timed(self, search: Search, layout: Layout) -> tuple[float, Job] | None:
         """The step with the fastest layout of the tower that fits, if any does."""
         job, step = search.space.job, search.step(layout)
-        if job.all_devices == job.cluster.devices:
+        if not job.tower_devices:
             return step.time_s(), job
         step, times = step._replace(known_finishes_s=step.finishes_s()), []
-        for vision in self._options(job.all_devices - job.cluster.devices):
+        for vision in self._options(job.tower_devices):
             key = (
                 vision,
                 layout.dp,
@@ -181,4 +181,4 @@ class VisionSearch:
 
 def _priced_alike(one: Job, other: Job) -> bool:
     """Beside a tower on its own devices, a layer costs the same in every cluster of several nodes."""
-    return all(job.all_devices > job.cluster.devices > job.cluster.fast_domain for job in (one, other))
+    return all(job.tower_devices and job.cluster.devices > job.cluster.fast_domain for job in (one, other))
