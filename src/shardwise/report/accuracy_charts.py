@@ -66,6 +66,7 @@ def _scatter(title: str, pairs: Sequence[Pair], predicted: str, looks: Mapping[s
         ),
         "Points on the line are exact."
         + f" {len(shown):,} of {len(pairs):,} are drawn." * (len(shown) < len(pairs)),
+        wide=len(by_source) > 1,  # the legend would take most of a narrow chart
     )
 
 
