@@ -32,9 +32,11 @@ def classes(decorate):
 
 
 def behaviour(base, child):
-    one = base(1, parts={"x": 1}, note="n")
+    one, first = base(1, parts={"x": 1}, note="n"), asdict(child(2, "b", depth=4, note="n"))
     for refused, error in (
+        (lambda: child(1, size=1), TypeError),
         (lambda: base(), TypeError),
+        (lambda: base(1, cache=[]), TypeError),
         (lambda: base(1, "a", {}), TypeError),
         (lambda: child(-1), ValueError),
         (lambda: setattr(one, "size", 2), FrozenInstanceError),
@@ -45,13 +47,18 @@ def behaviour(base, child):
     return [
         [repr(one), repr(child(1, "b", 3)), asdict(replace(one, size=2)), hash(one), hash(child(1))],
         [one == base(1, parts={"x": 1}), one == base(1), base(1) == child(1), copy.deepcopy(one) == one],
+        first,
         base(1).parts is base(1).parts,
         [(name, each.kind) for name, each in inspect.signature(child).parameters.items()],
     ]
 
 
-def test_it_behaves_as_a_frozen_dataclass():
-    assert behaviour(*classes(frozen())) == behaviour(*classes(dataclass(frozen=True, slots=True)))
+@pytest.mark.parametrize("earlier", [0, 100])
+def test_it_behaves_as_a_frozen_dataclass(earlier):
+    """A class has an `__init__` of its own only after many instances."""
+    base, child = classes(frozen())
+    assert [child(size, depth=size).depth for size in range(earlier)] == list(range(earlier))
+    assert behaviour(base, child) == behaviour(*classes(dataclass(frozen=True, slots=True)))
 
 
 @frozen(kw_only=True)

@@ -8,6 +8,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from importlib.util import spec_from_file_location
@@ -25,8 +26,11 @@ def file_of(module: str) -> str:
 
 
 def checksum(sources: Iterable[str]) -> int:
-    paths = (PACKAGE / name for name in sources)
-    return zlib.crc32(b"\0".join(path.read_bytes() for path in paths if path.exists()))
+    total = 0
+    for name in sources:
+        with suppress(FileNotFoundError), open(f"{PACKAGE}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+            total = zlib.crc32(file.read() + b"\0", total)
+    return total
 
 
 @cache

@@ -2,15 +2,19 @@
 
 `dataclass` compiles six methods of each class from text, and a command defines about a hundred classes as it
 starts, which would make an estimate about 8% slower. Here only `__init__` has code of its own, which is
-compiled when it is first used. There is no `InitVar` and no ordering: use `dataclass` for those.
+compiled once a class has had many instances. There is no `InitVar` and no ordering: use `dataclass` for
+those.
 """
 
 from collections.abc import Callable
 from dataclasses import MISSING, Field, FrozenInstanceError, dataclass, field, fields, is_dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 Class = TypeVar("Class", bound=type)
+
+_FEW = 50  # instances, which take about as long to fill in as an `__init__` does to compile
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -47,14 +51,37 @@ def frozen(*, kw_only: bool = False, slots: bool = True) -> Callable[[Class], Cl
 
 
 class _LateInit:
-    """Stands for `__init__` until that is first looked up, and then puts the real one in its place."""
+    """Stands for `__init__` while a class has few instances, and then puts the real one in its place."""
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner
+        self._owner, self._made, self._fields = owner, 0, fields(owner)
+        self._positional = [each.name for each in self._fields if each.init and not each.kw_only]
+        self._taken = {each.name for each in self._fields if each.init}
 
     def __get__(self, instance: object, kind: type | None = None) -> Any:
+        self._made += 1
+        if instance is None or self._made > _FEW:
+            return self._real().__get__(instance, kind)
+        return partial(self._fill, instance)
+
+    def _real(self) -> Any:
         self._owner.__init__ = init = _init_of(self._owner)
-        return init.__get__(instance, kind)
+        return init
+
+    def _fill(self, instance: Any, /, *arguments: Any, **keywords: Any) -> None:
+        given = dict(zip(self._positional, arguments, strict=False), **keywords)
+        is_right = len(given) == len(arguments) + len(keywords) and self._taken.issuperset(keywords)
+        for each in self._fields:
+            if (value := given.get(each.name, each.default)) is MISSING and callable(each.default_factory):
+                value = each.default_factory()
+            if value is not MISSING:
+                object.__setattr__(instance, each.name, value)
+            elif each.init:
+                is_right = False
+        if not is_right:
+            self._real()(instance, *arguments, **keywords)  # which says what is wrong
+        elif hasattr(instance, "__post_init__"):
+            instance.__post_init__()
 
 
 def _init_of(owner: type) -> Any:

@@ -1,16 +1,17 @@
 """The results of `calibrate` and `train profile`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, field, replace
 from pathlib import Path
 from typing import Any
 
 from shardwise.calibration.observations.pairs import Pair
 from shardwise.costs.calibration import Calibration
+from shardwise.frozen import frozen
 from shardwise.training.results.plan import Plan
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Figure:
     """The error of one metric on one source's rows.
 
@@ -33,7 +34,7 @@ def saved_note(output: str | Path | None) -> str:
     return f"Saved {output}; pass it to any command as --calibration."
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@frozen(kw_only=True)
 class Calibrated:
     figures: tuple[Figure, ...]
     learnt: tuple[str, ...] = ()  # sentences on how the site differs from what was assumed
@@ -53,7 +54,7 @@ class Calibrated:
         return {"figures": list(map(asdict, self.figures)), **{name: getattr(self, name) for name in others}}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen()
 class Sample:
     """One measurement, and its predictions before and after the fit. In seconds unless `kind` has a unit."""
 
@@ -68,7 +69,7 @@ class Sample:
         return self.fitted / self.measured - 1
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@frozen(kw_only=True)
 class ProbeResult:
     name: str
     settings: Mapping[str, Any]  # a training probe's sizes and layout, or a sweep's number of `shapes`
@@ -78,7 +79,7 @@ class ProbeResult:
     log: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@frozen(kw_only=True)
 class Profile:
     """What `train profile` measured, what it fitted to that, and the plan that follows."""
 

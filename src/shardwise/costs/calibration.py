@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import field, replace
+from functools import cached_property, lru_cache
 
 from shardwise.costs.chips import CHIP_FACTORS
 from shardwise.costs.constants import CLASS_PRIORS, FIELDS, PRIORS, Constants, Owner, at_site, capped
@@ -11,6 +12,8 @@ from shardwise.costs.evidence import PRIOR_SCATTER, Z_80, Evidence, Extent
 from shardwise.costs.site import MEMORY_FACTORS, TIME_FACTORS, Case, Effect, Shares, Site, Uncertainty
 from shardwise.frozen import frozen
 from shardwise.hardware.device import Device
+
+_CASES_KEPT = 8
 
 
 def scopes(device: Device, stack: str | None) -> dict[Owner, tuple[str, ...]]:
@@ -22,7 +25,7 @@ def scopes(device: Device, stack: str | None) -> dict[Owner, tuple[str, ...]]:
     }
 
 
-@frozen()
+@frozen(slots=False)
 class Calibration:
     """A constant is its common value times the factor of each scope that applies, and then the site's."""
 
@@ -62,7 +65,14 @@ class Calibration:
         return capped(self.uncapped(device, stack))
 
     def at(self, case: Case) -> Constants:
-        return at_site(self.constants(case.device, case.stack), self.site.factors_for(case))
+        return self._at(case)
+
+    @cached_property
+    def _at(self) -> Callable[[Case], Constants]:
+        """A plan asks about one case many times."""
+        return lru_cache(_CASES_KEPT)(
+            lambda case: at_site(self.constants(case.device, case.stack), self.site.factors_for(case))
+        )
 
     def evidence(self, case: Case) -> Evidence:
         return self.serve if case.work == "serve" else self.train

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 from shardwise.errors import InputError
 from shardwise.files import MAX_YAML_BYTES, keyed, parse_yaml, read_json, read_yaml
 from shardwise.formats.measurements.large_files import read_head
+from shardwise.frozen import frozen
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class InputFile:
     """Each view is read on first use and then shared by all formats.
 
@@ -65,7 +66,7 @@ class InputFile:
         return frozenset(keyed(self.document))
 
 
-@dataclass(frozen=True)
+@frozen(slots=False)
 class TextInput(InputFile):
     """What has been read from a pipe, or was given in place of a file. `path` only names it."""
 

@@ -47,5 +47,7 @@ TERMS = {
 def terms_in(text: str) -> dict[str, str]:
     """A term may be spelt as an option, a key or a column, and be followed by its value, as in tp2."""
     text = re.sub(r"--\S*bias\S*", "", text)  # a layer's bias, in a launch flag
-    patterns = {term: re.sub("[ -]", r"[\\s_-]", term) for term in TERMS}
-    return {term: TERMS[term] for term in TERMS if re.search(rf"\b{patterns[term]}(?![A-Za-z])", text)}
+    spaced = re.sub(r"[\s_-]", " ", text)
+    present = (term for term in TERMS if term.replace("-", " ") in spaced)  # a pattern is slow to compile
+    patterns = {term: re.sub("[ -]", r"[\\s_-]", term) for term in present}
+    return {term: TERMS[term] for term in patterns if re.search(rf"\b{patterns[term]}(?![A-Za-z])", text)}

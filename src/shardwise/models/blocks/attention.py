@@ -1,8 +1,9 @@
 """Multi-head and grouped-query attention (Ainslie et al., arXiv 2305.13245)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Self
 
+from shardwise.frozen import frozen
 from shardwise.models.blocks.block import Block, Heads, KvCache, stable_repr
 from shardwise.models.blocks.core_attention import core_attention, rope
 from shardwise.models.kernels import Attend, Elementwise
@@ -16,7 +17,7 @@ from shardwise.models.operators import (
 )
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, repr=False)
+@frozen(kw_only=True)
 class Attention(Block):
     label = "attention"
     mixes_tokens = True
@@ -54,7 +55,7 @@ class Attention(Block):
         width = heads * dim + kv_heads * kv_width + gates
         qkv = input_projection("qkv", backbone, split, width, self.qkv_bias)
         unbiased = heads if self.qkv_bias and self.gate == "head" else 0
-        operators = [qkv._replace(parameters=qkv.parameters - unbiased)]
+        operators = [qkv._replace(parameters=qkv.parameters - unbiased) if unbiased else qkv]
         if split.spare_kv_ranks == "gather" and kv_heads < 1:
             kv_heads, gathered_bytes = 1, tokens * width * split.tp * split.element_bytes
             joining = Elementwise(2 * gathered_bytes)
@@ -75,8 +76,16 @@ class Attention(Block):
     def core(self, split: Split) -> Attend:
         heads, kv_heads = self.heads / split.tp, max(self.kv_heads / split.tp, 1)
         dims = self.head_dim, self.v_dim or self.head_dim
-        whole = Attend(split.batch / split.cp, split.seq_len, heads, kv_heads, *dims)
-        return whole._replace(window=self.window, causal=self.causal, chunked=self.chunked)
+        return Attend(
+            split.batch / split.cp,
+            split.seq_len,
+            heads,
+            kv_heads,
+            *dims,
+            self.window,
+            self.causal,
+            self.chunked,
+        )
 
     def _norms(self, backbone: Backbone, split: Split, heads: float, kv_heads: float) -> list[Operator]:
         normed = backbone._replace(norm="rms", norm_bias=False) if self.rms_qk_norm else backbone

@@ -23,8 +23,8 @@ def core_attention(backbone: Backbone, core: Attend, split: Split, sinks: float)
         core = core._replace(latent_dims=None)
     elif core.latent_dims and split.flash:  # the queries and the outputs have the latent widths
         qkv_bytes = (queries * sum(core.latent_dims) + split.tokens * core.latent_dims[0]) * size
-    inputs = Operator("attention_inputs", "pointwise", Elementwise(0, launches=0), sinks, qkv_bytes)
-    inputs = inputs._replace(offloaded_by=CORE_ATTENTION)
+    nothing = Elementwise(0, launches=0)
+    inputs = Operator("attention_inputs", "pointwise", nothing, sinks, qkv_bytes, offloaded_by=CORE_ATTENTION)
     if not split.flash:
         return [inputs, *_unfused(backbone, core, split, bool(sinks))]
     # The output projection shares the kernel's output, unless it keeps a copy in fewer bits.
@@ -72,5 +72,14 @@ def _eager_softmax(backbone: Backbone, scores: float, size: int, sinks: bool) ->
 
 
 def _core(kernel: Kernel, saved_bytes: float = 0, scratch_bytes: float = 0) -> Operator:
-    core = Operator("core", "attention", kernel, 0, saved_bytes, scratch_bytes)
-    return core._replace(redone_by=CORE_ATTENTION, freed_by=CORE_ATTENTION, offloaded_by=CORE_ATTENTION)
+    return Operator(
+        "core",
+        "attention",
+        kernel,
+        0,
+        saved_bytes,
+        scratch_bytes,
+        redone_by=CORE_ATTENTION,
+        freed_by=CORE_ATTENTION,
+        offloaded_by=CORE_ATTENTION,
+    )

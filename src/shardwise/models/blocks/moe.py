@@ -1,8 +1,9 @@
 """A mixture of experts (MoE), perhaps with shared experts beside the routed ones."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
+from shardwise.frozen import frozen
 from shardwise.models.blocks.block import Block, RoutedExperts, stable_repr
 from shardwise.models.blocks.mlp import Mlp
 from shardwise.models.kernels import Elementwise, Matmul
@@ -13,7 +14,7 @@ SHARED_EXPERTS = "shared_experts"
 WHOLE_MOE = "moe"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, repr=False)
+@frozen(kw_only=True)
 class Moe(Block):
     label = "moe"
     module = WHOLE_MOE

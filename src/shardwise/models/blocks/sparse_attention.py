@@ -3,8 +3,6 @@
 DeepSeek Sparse Attention (DeepSeek-V3.2, arXiv 2512.02556) picks tokens, and MiniMax-M3 picks blocks of them.
 """
 
-from dataclasses import dataclass
-
 from shardwise.frozen import frozen
 from shardwise.models.blocks.attention import Attention
 from shardwise.models.blocks.block import Heads, KvCache
@@ -81,7 +79,7 @@ class SparseLatentAttention(LatentAttention):
         return (*own, KvCache(1, self.indexer.head_dim, indexer=True, fp8=True)) if self.indexer else own
 
 
-@dataclass(frozen=True, kw_only=True, slots=True, repr=False)
+@frozen(kw_only=True)
 class BlockSparseAttention(Attention):
     """Each KV head's queries pick their blocks, so tp deals out the indexer's heads with the KV heads."""
 
