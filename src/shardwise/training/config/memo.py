@@ -6,9 +6,9 @@ cache key cannot silently leave a setting out.
 
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter, itemgetter
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Final, NoReturn, TypeVar
 
-from shardwise.training.config.layout import SETTINGS, Layout, settings_of
+from shardwise.training.config.layout import DEFAULTS, SETTINGS, Layout, settings_of
 
 Result = TypeVar("Result")
 
@@ -26,13 +26,12 @@ class _Withheld:
         )
 
 
-_DEFAULT = Layout()
-_PartialLayout: Any = type("PartialLayout", (Layout,), {name: _Withheld(name) for name in SETTINGS})
+_PartialLayout: Final[Any] = type("PartialLayout", (Layout,), {name: _Withheld(name) for name in SETTINGS})
 
 
 def filled(layout: Layout) -> Layout:
     """The layout that a memoized function was given, with defaults for the settings outside its scope."""
-    return _DEFAULT.but(**vars(layout))
+    return layout_of(Layout, DEFAULTS | layout.__dict__)
 
 
 class Scope:
@@ -50,16 +49,24 @@ class Scope:
         return _Memo(self.names, function).get
 
 
+class _Table:
+    """One job's results. The `settings` of its first layout are quicker to copy than to gather anew."""
+
+    def __init__(self, fixed: Hashable, settings: dict[str, Any]) -> None:
+        self.fixed, self.settings = fixed, settings
+        self.results: dict[Hashable, Any] = {}
+
+
 class _Memo:
     """The settings of the job are half of a key, and seldom change. So each job has a table of its own."""
 
     def __init__(self, names: list[str], function: Callable[..., Any]) -> None:
         fixed = [name for name in names if SETTINGS[name].step == "job"]
         free = [name for name in names if name not in fixed]
-        self._names, self._function = fixed + free, function
+        self._names, self._free, self._function = names, free, function
         self._fixed_in, self._free_in = _values_of(fixed), _values_of(free)
-        self._tables: dict[Hashable, dict[Hashable, Any]] = {}
-        self._last: tuple[Any, dict[Hashable, Any]] = None, {}
+        self._tables: dict[Hashable, _Table] = {}
+        self._last = _Table(object(), {})
 
     def get(self, layout: Layout, *arguments: Hashable) -> Any:
         settings = layout.__dict__
@@ -68,16 +75,25 @@ class _Memo:
         except KeyError as withheld:
             getattr(layout, withheld.args[0])  # which says what is wrong
             raise
-        last, table = self._last
-        if fixed != last:
-            table = self._tables.setdefault(fixed, {})
-            self._last = fixed, table
+        table = self._last
+        if fixed != table.fixed:
+            if fixed not in self._tables:
+                self._tables[fixed] = _Table(fixed, {name: settings[name] for name in self._names})
+            table = self._last = self._tables[fixed]
         key: Hashable = free, arguments
-        if (result := table.get(key, self)) is self:
-            partial = object.__new__(_PartialLayout)
-            object.__setattr__(partial, "__dict__", {name: settings[name] for name in self._names})
-            result = table[key] = self._function(partial, *arguments)
+        if (result := table.results.get(key, self)) is self:
+            own = table.settings.copy()
+            for name in self._free:
+                own[name] = settings[name]
+            result = table.results[key] = self._function(layout_of(_PartialLayout, own), *arguments)
         return result
+
+
+def layout_of(kind: type[Layout], settings: dict[str, Any]) -> Layout:
+    """One that has only these settings. The class says what reading any other does."""
+    layout = object.__new__(kind)
+    object.__setattr__(layout, "__dict__", settings)
+    return layout
 
 
 def _values_of(names: list[str]) -> Callable[[dict[str, Any]], Any]:

@@ -28,7 +28,13 @@ from shardwise.training.config.rules.framework_rules import (
     setting_violations,
     unsupported,
 )
-from shardwise.training.config.rules.layers import expert_violations, job_violations, layer_violations
+from shardwise.training.config.rules.layers import (
+    expert_violations,
+    job_violations,
+    layer_violations,
+    length_violations,
+    width_violations,
+)
 from shardwise.training.config.rules.modules import module_violations
 from shardwise.training.config.rules.pipeline import (
     lead_violations,
@@ -49,6 +55,7 @@ __all__ = [
     "launch_violations",
     "layer_violations",
     "lead_violations",
+    "length_violations",
     "module_violations",
     "pipeline_violations",
     "recompute_violations",
@@ -60,6 +67,7 @@ __all__ = [
     "stage_violations",
     "state_violations",
     "unsupported",
+    "width_violations",
 ]
 
 

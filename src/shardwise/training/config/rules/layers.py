@@ -52,16 +52,11 @@ def _block_scaling_violations(job: Job, precision: str) -> Iterator[str]:
 
 def layer_violations(job: Job, layout: Layout) -> Iterator[str]:
     """How one layer is parallelized: tp, cp, ep, etp and their switches."""
-    framework, model, tp = job.framework, job.model, layout.tp
+    framework, tp = job.framework, layout.tp
     for name, ranks in (("tp", tp), ("cp", layout.cp)):
         if ranks > 1 and name not in framework.parallelism:
             yield missing_parallelism(job, name, ranks)
-    for block in model.blocks:
-        for words, size in block.tp_sizes.items():
-            if size % tp:
-                yield f"tp {tp} does not divide {words} of {model.name}."
-        if block.attention and block.attention.kv_heads % tp and not block.kv_caches[0].latent:
-            yield from _kv_head_violations(job, block.attention, tp)
+    yield from width_violations(job, tp)
     yield from own_violations(job, layout, "tp")
     if (vision := job.vision) and not vision.devices and tp % (vision.tp or 1):
         yield f"on the first stage vision_tp {vision.tp} must divide tp {tp}; or set --vision-devices."
@@ -79,6 +74,22 @@ def layer_violations(job: Job, layout: Layout) -> Iterator[str]:
     if layout.cp > 1:
         yield from _context_violations(job, layout)
     yield from expert_violations(job, layout)
+
+
+def width_violations(job: Job, tp: int) -> Iterator[str]:
+    """Those of the `layer_violations` that tp alone causes."""
+    for block in job.model.blocks:
+        for words, size in block.tp_sizes.items():
+            if size % tp:
+                yield f"tp {tp} does not divide {words} of {job.model.name}."
+        if (attention := block.attention) and attention.kv_heads % tp and not block.kv_caches[0].latent:
+            yield from _kv_head_violations(job, attention, tp)
+
+
+def length_violations(job: Job, cp: int) -> Iterator[str]:
+    """Those that cp alone causes."""
+    if cp > 1 and job.seq_len % (2 * cp):
+        yield f"cp {cp} cuts a sequence into {2 * cp} pieces, which does not divide seq_len {job.seq_len}."
 
 
 def _kv_head_violations(job: Job, attention: Heads, tp: int) -> Iterator[str]:
@@ -106,8 +117,7 @@ def _context_violations(job: Job, layout: Layout) -> Iterator[str]:
         yield f"{framework.name} has no cp_mode {layout.cp_mode}; use {either(framework.cp_modes)}."
     if layout.cp_mode == "ring" and not job.cluster.device.is_accelerator:
         yield "ring cp has no kernel for a CPU; use cp_mode a2a."
-    if job.seq_len % (2 * cp):
-        yield f"cp {cp} cuts a sequence into {2 * cp} pieces, which does not divide seq_len {job.seq_len}."
+    yield from length_violations(job, cp)
     if layout.attention != "flash" and not (framework.portable_attention and layout.cp_mode == "a2a"):
         yield f"cp {cp} needs flash attention."
     if job.model.positions == "alibi" and not framework.ring_alibi:
