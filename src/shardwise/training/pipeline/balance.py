@@ -78,29 +78,43 @@ def _dealt(
         chunk = min(range(vpp), key=chunk_loads.__getitem__)
         counts[chunk] += 1
         chunk_loads[chunk] += mean
-    chunks = stage_chunks(pp, vpp, v_shaped)
-    room, loads, left = [float(each) for each in limits or [layers] * pp], [0.0] * pp, layers - sum(counts)
-    for stage, own in enumerate(chunks):
-        for chunk in own:
-            room[stage] -= counts[chunk]
-            loads[stage] += chunk_loads[chunk]
+    own = [_Chunk(count, load) for count, load in zip(counts, chunk_loads, strict=True)]
+    stages = [
+        _Stage([own[chunk] for chunk in chunks], limits[stage] if limits else layers)
+        for stage, chunks in enumerate(stage_chunks(pp, vpp, v_shaped))
+    ]
+    room, left = [stage.room for stage in stages], layers - sum(counts)
     if min(room) < 0 or not 0 <= left <= math.fsum(room):
         return (), room
-    loads = [_rounded(load) for load in loads]
     for _ in range(left):
-        taker, least = 0, math.inf
-        for stage in range(pp):
-            if loads[stage] <= least and room[stage] >= 1:
-                taker, least = stage, loads[stage]
-        lightest = chunks[taker][0]
-        for chunk in chunks[taker]:
-            if chunk_loads[chunk] < chunk_loads[lightest]:
+        taker, least = stages[0], math.inf
+        for stage in stages:
+            if stage.load <= least and stage.room >= 1:
+                taker, least = stage, stage.load
+        taker.take(mean)
+    return tuple([chunk.layers for chunk in own]), [stage.room for stage in stages]
+
+
+class _Chunk:
+    def __init__(self, layers: int, load: float) -> None:
+        self.layers, self.load = layers, load
+
+
+class _Stage:
+    def __init__(self, chunks: list[_Chunk], limit: float) -> None:
+        load = 0.0
+        for chunk in chunks:
+            load, limit = load + chunk.load, limit - chunk.layers
+        self.chunks, self.load, self.room = chunks, _rounded(load), limit
+
+    def take(self, load: float) -> None:
+        """A layer more, in its lightest chunk."""
+        lightest = self.chunks[0]
+        for chunk in self.chunks:
+            if chunk.load < lightest.load:
                 lightest = chunk
-        chunk_loads[lightest] += mean
-        counts[lightest] += 1
-        room[taker] -= 1
-        loads[taker] = _rounded(least + mean)
-    return tuple(counts), room
+        lightest.layers, lightest.load = lightest.layers + 1, lightest.load + load
+        self.load, self.room = _rounded(self.load + load), self.room - 1
 
 
 def _rounded(value: float) -> float:
@@ -117,19 +131,24 @@ def _refined(
     lead: int,
 ) -> tuple[int, ...]:
     """Where layers differ, move one from the slowest stage to another while that helps."""
-    now, vpp = _loads(chunks, counts, running, weights), len(chunks[0])
+    pp, vpp, stages = len(chunks), len(chunks[0]), [0] * len(counts)
+    for stage, own in enumerate(chunks):
+        for chunk in own:
+            stages[chunk] = stage
+    now = _loads(pp, stages, counts, running, weights)
     while True:
         giver = now.index(max(now))
         source = max(chunks[giver], key=counts.__getitem__)
         if counts[source] <= (1 if 0 < source < len(counts) - 1 else 0):
             return tuple(counts)
         takers = sorted([stage for stage in range(len(chunks)) if room[stage] >= 1], key=now.__getitem__)
+        ranked = sorted(now, reverse=True)
         for taker in takers[:3]:
             moved = counts.copy()
             moved[source] -= 1
             moved[min(chunks[taker], key=counts.__getitem__)] += 1
-            after = _loads(chunks, moved, running, weights)
-            if sum(moved[:vpp]) >= lead and sorted(after, reverse=True) < sorted(now, reverse=True):
+            after = _loads(pp, stages, moved, running, weights)
+            if sorted(after, reverse=True) < ranked and sum(moved[:vpp]) >= lead:
                 break
         else:
             return tuple(counts)
@@ -138,11 +157,12 @@ def _refined(
         room[taker] -= 1
 
 
-def _loads(chunks: list[list[int]], counts: list[int], running: list[int], weights: Weights) -> list[int]:
-    """Each stage's weight."""
-    at_cuts, layers = [-weights.first], 0
-    for count in counts:
+def _loads(pp: int, stages: list[int], counts: list[int], running: list[int], weights: Weights) -> list[int]:
+    """Each stage's weight. `stages` has each chunk's."""
+    loads, layers, before = [0] * pp, 0, -weights.first
+    for chunk, count in enumerate(counts):
         layers += count
-        at_cuts.append(running[layers])
-    at_cuts[-1] += weights.last
-    return [sum(at_cuts[chunk + 1] - at_cuts[chunk] for chunk in own) for own in chunks]
+        after = running[layers] + (weights.last if chunk == len(counts) - 1 else 0)
+        loads[stages[chunk]] += after - before
+        before = after
+    return loads

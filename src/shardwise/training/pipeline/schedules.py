@@ -51,13 +51,16 @@ def stage_order(schedule: Schedule, pp: int, vpp: int, micro_batches: int, stage
 
 def _alternate(pp: int, vpp: int, micro_batches: int, stage: int, warm_up: int) -> list[Task]:
     """One forward, one backward, after a warm-up. Each chunk takes pp micro-batches in its turn."""
-    passes, order = micro_batches * vpp, list[Task]()
-    for index in range(passes + warm_up):
-        if index < passes:
-            order.append((Work.FORWARD, index // pp % vpp * pp + stage))
-        if index >= warm_up:
-            order.append((Work.BACKWARD, (vpp - 1 - (index - warm_up) // pp % vpp) * pp + stage))
-    return order
+    forward, backward = list[Task](), list[Task]()
+    for row in range(vpp):
+        forward += [(Work.FORWARD, row * pp + stage)] * pp
+        backward += [(Work.BACKWARD, (vpp - 1 - row) * pp + stage)] * pp
+    passes, rounds = micro_batches * vpp, -(-micro_batches // pp)
+    forward, backward = (forward * rounds)[:passes], (backward * rounds)[:passes]
+    paired = max(0, passes - warm_up)
+    steady = forward[:paired] * 2
+    steady[::2], steady[1::2] = forward[warm_up:], backward[:paired]
+    return forward[:warm_up] + steady + backward[paired:]
 
 
 def _put_off_weight_grads(order: list[Task], lag: int) -> list[Task]:
