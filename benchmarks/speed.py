@@ -24,7 +24,7 @@ from benchmarks.harness import SHARDWISE, Usage, median_of, usage_of
 RELEASE = "70e2f85"
 ROOT = Path(__file__).resolve().parents[1]
 AZURE = ROOT.parent / "shared" / "inputs" / "traces" / "azure_llm_2023_conv.csv"
-ENOUGH_S = 8  # a row is repeated, up to MOST_REPEATS times, until the release has run for so long
+ENOUGH_S = 30  # a row is repeated, up to MOST_REPEATS times, until the release has run for so long
 MOST_REPEATS = 15
 QWEN_VL_72B = {
     "model_type": "qwen2_5_vl",
