@@ -60,6 +60,10 @@ class Split(NamedTuple):
     shares_attention_output: bool = False
     routing_imbalance: float = 1.0  # the busiest ep rank's token copies over the mean
 
+    def resized(self, batch: int, seq_len: int, cp: int) -> "Split":
+        """With these sizes, and with ep and etp 1. It is three times as quick as `_replace`."""
+        return tuple.__new__(Split, (batch, seq_len, self.tp, cp, 1, 1) + self[6:])  # noqa: RUF005
+
     @property
     def tokens(self) -> float:
         """Tokens that pass through a device's projections."""
@@ -74,7 +78,8 @@ class Split(NamedTuple):
     @property
     def after_attention(self) -> "Split":
         """As it is for an attention kernel and the projection of its output."""
-        return self._replace(input_bytes=self.element_bytes) if self.shares_attention_output else self
+        narrower = self.shares_attention_output and self.input_bytes != self.element_bytes
+        return self._replace(input_bytes=self.element_bytes) if narrower else self
 
 
 class Operator(NamedTuple):

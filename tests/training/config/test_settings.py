@@ -22,6 +22,7 @@ from shardwise.training.config.memo import Scope
 from shardwise.training.config.settings import LayoutSettings
 from shardwise.training.search.best_first import Search
 from shardwise.training.search.bounds import shared_time_s
+from shardwise.training.search.configs import share_of_huge, with_huge_micro_batch
 from shardwise.training.search.legality import why_empty
 from shardwise.training.search.space import Space
 from tests.formats.frameworks.test_megatron_args import plan_of
@@ -147,7 +148,7 @@ def test_a_setting_survives_printing_and_saving(best, jobs, name, tmp_path, caps
 
 
 def priced_grids(search, layout, step):
-    if step.func == search._attempts:
+    if getattr(step, "func", None) == search._attempts:
         yield step.args[0], layout
     else:
         for _, child, further in step(layout):
@@ -163,12 +164,15 @@ def test_no_setting_makes_a_layer_faster_than_the_first_bound(framework, config)
     priced = 0
     for root_s, root, step in search.roots():
         for floor_s, _, further in step(root):
-            (outline,) = further.args
             for own, grid in priced_grids(search, root, further):
                 shared_s = shared_time_s(search.cost_model, grid, own.work.whole_s)
                 assert max(root_s, floor_s) <= shared_s
-                unpriced_s, _ = search._unpriced_s(outline, root.but(**outline.experts), grid.micro_batch)
-                assert unpriced_s <= own.costs.whole.work_s * (1 + 1e-9)
+                huge = search.costs(with_huge_micro_batch(grid))
+                for kind, scaled in zip(
+                    (*own.costs.kinds, own.costs.last), (*huge.kinds, huge.last), strict=True
+                ):
+                    share = share_of_huge(grid, grid.micro_batch)
+                    assert share * scaled.work_s <= kind.work_s and share * scaled.full_s <= kind.full_s
                 priced += 1
     assert priced
 

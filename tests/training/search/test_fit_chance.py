@@ -138,7 +138,7 @@ def test_a_stage_is_admitted_just_when_it_has_the_chance(site, chance):
         limit = memory_limit(job.cluster.device.capacity_gib, constants, uncertainty, chance)
         for _ in range(20):
             sizes = [draw.random() ** 2 * 40 * GIB for _ in range(6)]
-            stage = StageMemory("backward", *sizes, sum(sizes))
+            stage = StageMemory("backward", *sizes)
             verdicts.add(admitted := limit.admits(allocator, stage))
             assert admitted == (allocator.fit_chance(stage, uncertainty) >= chance)
     assert verdicts == {False, True}

@@ -16,8 +16,10 @@ from shardwise.training.cost.memory import GIB
 from shardwise.training.cost.step import StepTiming
 from shardwise.training.prices import shared_prices
 from shardwise.training.results.estimate import price
-from shardwise.training.search import bounds
+from shardwise.training.search import bounds, split_bounds
 from shardwise.training.search.best_first import Search, shape
+from shardwise.training.search.ladder import Ladder
+from shardwise.training.search.schedule_bounds import ScheduleBounds
 from shardwise.training.search.space import Space
 from shardwise.training.search.stage_bounds import Stages
 from tests.support import DENSE, SPARSE, constants_of, small_job
@@ -139,10 +141,11 @@ def drop_bounds():
         "unhidden_s",
         "redone_token_s",
         "busiest_stage_s",
+        "filled_s",
+        "state_traffic_s",
         "update_s",
         "sends_s",
         "ramp_s",
-        "pipeline_s",
         "least_state_bytes",
         "least_unsharded_bytes",
         "dominated",
@@ -150,6 +153,9 @@ def drop_bounds():
         setattr(bounds, name, lambda *_, **__: 0)
     bounds.work_of = lambda costs, *_, **__: bounds.Work([0] * len(costs.kinds), 0, 0)
     bounds.upkeep = lambda *_: bounds.Upkeep(0, 0, 0, 0)
+    ScheduleBounds.first_s = ScheduleBounds.least_s = lambda *_: 0
+    Ladder.climb = Ladder.own_s = lambda *_: 0
+    split_bounds.pipeline_s = lambda *_: 0
     Stages.least_redone = lambda _: 1
     Stages.busiest_s = lambda *_: 0
     Stages.pooled = lambda *_: (0, 0)

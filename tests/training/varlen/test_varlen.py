@@ -20,8 +20,8 @@ from shardwise.training.cost.memory import GIB
 from shardwise.training.pipeline.replay import uneven_finishes_s
 from shardwise.training.pipeline.schedules import Work, stage_order
 from shardwise.training.results.estimate import estimate, price
-from shardwise.training.search.bounds import Hiding, work_of
-from shardwise.training.search.micro_batches import Config
+from shardwise.training.search.bounds import Hiding
+from shardwise.training.search.saving_bounds import Config
 from shardwise.training.search.space import Space
 from shardwise.training.varlen import replay
 from shardwise.training.varlen.cost import varlen_model_for
@@ -201,9 +201,9 @@ def test_the_floors_are_below_what_they_bound(config, lengths):
             assert 0 < search._finalist(layout)[0] <= search.step(layout).time_s()
             guess_s = search._timing(search.partitioner(layout, search.costs(layout)), layout)[0]
             shortest = search._shortest(layout)
-            config = Config(shortest, "none", Hiding(), work_of(shortest, Hiding()))
+            config = Config(shortest, "none", Hiding())
             floor_s = search._grid(config, layout)[0]
-            assert 0 < search._unequal_s(layout, layout.micro_batch, "none") <= floor_s <= guess_s
+            assert 0 < search._unequal_s(layout, [layout.micro_batch], Hiding())[0] <= floor_s <= guess_s
     assert legal > 3
 
 
@@ -250,3 +250,15 @@ def test_compare_takes_the_columns(tmp_path):
     wanted = train.estimate(model, **JOB | {"lengths": [100, 200]}, seq_len=4096, variable_seq_lengths=True)
     assert good["predicted_step_time_s"] == wanted.step_time_s
     assert "lengths" in bad["error"]
+
+
+@pytest.mark.parametrize("config", [DENSE, SPARSE], ids=["dense", "sparse"])
+@pytest.mark.parametrize("lengths", ["lognormal:40,0.4", "lognormal:300,1.2"])
+def test_a_sketch_from_the_knots_is_near_the_full_price_and_below_it(config, lengths):
+    job = small_job(config, lengths=lengths, devices=8, global_batch=256, variable_seq_lengths=True)
+    search, ratios = VarlenSearch(Space(job, {}), constants_of(job)), []
+    for values in product((1, 2), (1, 2, 4), (1, 2), (1, 8)):
+        layout = resolve_layout(job, dict(zip(("tp", "pp", "vpp", "micro_batch"), values, strict=True)))
+        if (layout.pp > 1 or layout.vpp == 1) and not rules.refusal(job, layout):
+            ratios.append(search._sketched(layout)[0] / search.step(layout).time_s())
+    assert 0.85 < min(ratios) <= max(ratios) < 1

@@ -1,6 +1,7 @@
 """What is to be trained, on what: everything that a layout does not choose."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -246,3 +247,13 @@ class Job:
     def padded_vocab(self, tp: int) -> int:
         multiple = 128 * tp if self.framework.pads_vocab else 1
         return -(-self.model.vocab // multiple) * multiple
+
+    def padded_model(self, tp: int) -> Model:
+        """The model with its `padded_vocab`."""
+        if (vocab := self.padded_vocab(tp)) not in self._padded_models:
+            self._padded_models[vocab] = replace(self.model, vocab=vocab)
+        return self._padded_models[vocab]
+
+    @cached_property
+    def _padded_models(self) -> dict[int, Model]:
+        return {}

@@ -468,7 +468,7 @@ class Layout:
 
     def by_stage(self, by_chunk: Sequence[float]) -> list[float]:
         """Each stage's sum of a value that is given for each chunk."""
-        return chunks.by_stage(by_chunk, self.pp, self.schedule == "dualpipev")
+        return chunks.by_stage(list(by_chunk), self)
 
     def simplified(self) -> "Layout":
         """With `recompute_layers` unset where it covers every layer anyway."""

@@ -4,7 +4,7 @@ import math
 from typing import Final
 
 from shardwise.costs.constants import Constants
-from shardwise.costs.site import Shares, Uncertainty
+from shardwise.costs.site import MEMORY_FACTORS, Shares, Uncertainty
 from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.dispatch_buffers import dispatch_buffer_bytes
@@ -21,16 +21,20 @@ class Allocator:
     ) -> None:
         self.constants, self.capacity_bytes = constants, capacity_bytes
         self.runtime_bytes, self.churn_share = runtime_bytes, churn_share
+        # A search judges many stages with each allocator, and `constants` is slow to read.
+        self._memory_scale, self._activation_scale = constants.memory_scale, constants.activation_scale
+        self._offset_scale, self._waste_scale = constants.offset_scale, constants.waste_scale
+        self._cache_share, self._odd_cache_share = constants.cache_share, constants.odd_cache_share
+        self._site_cache_bytes, self._fragmentation = constants.site_cache_gib * GIB, constants.fragmentation
 
     def allocated_bytes(self, stage: StageMemory) -> float:
-        constants = self.constants
-        more_bytes = (constants.activation_scale - 1) * (stage.activations + stage.logits + stage.workspace)
-        offset_bytes = (constants.offset_scale - 1) * min(stage.allocated, _OFFSET_BYTES)
-        return constants.memory_scale * (stage.allocated + more_bytes + offset_bytes)
+        more_bytes = (self._activation_scale - 1) * (stage.activations + stage.logits + stage.workspace)
+        offset_bytes = (self._offset_scale - 1) * min(stage.allocated, _OFFSET_BYTES)
+        return self._memory_scale * (stage.allocated + more_bytes + offset_bytes)
 
     def tensors(self, stage: StageMemory) -> dict[str, float]:
         """Each kind of tensor's bytes. They add up to `allocated_bytes`."""
-        scale = self.constants.activation_scale
+        scale = self._activation_scale
         parts = {name: getattr(stage, name) for name in ("weights", "gradients", "optimizer")}
         parts |= {name: scale * getattr(stage, name) for name in ("activations", "logits", "workspace")}
         rest = self.allocated_bytes(stage) / (math.fsum(parts.values()) or 1)
@@ -42,19 +46,17 @@ class Allocator:
         Layers reuse each other's, but logits and workspace differ in size. A framework that allocates its
         gradients and its collectives' buffers anew each time leaves more.
         """
-        constants = self.constants
         return (
-            constants.cache_share * stage.activations
-            + constants.odd_cache_share * (stage.logits + stage.workspace)
+            self._cache_share * stage.activations
+            + self._odd_cache_share * (stage.logits + stage.workspace)
             + self.churn_share * stage.allocated
-            + min(constants.site_cache_gib * GIB, stage.allocated)
+            + min(self._site_cache_bytes, stage.allocated)
         )
 
     def stuck_bytes(self, stage: StageMemory) -> float:
         """What the allocator cannot release, since live tensors lie in the same segments."""
-        constants = self.constants
-        waste_bytes = (constants.waste_scale - 1) * stage.allocated
-        return max(0.0, constants.fragmentation * self.cache_bytes(stage) + waste_bytes)
+        waste_bytes = (self._waste_scale - 1) * stage.allocated
+        return max(0.0, self._fragmentation * self.cache_bytes(stage) + waste_bytes)
 
     def needed_bytes(self, stage: StageMemory) -> float:
         """The device memory needed once the allocator has released all the cached blocks that it can."""
@@ -68,19 +70,22 @@ class Allocator:
 
     def shares(self, stage: StageMemory, cache_bytes: float, runtime_bytes: float) -> Shares:
         """For the sum of the stage's tensors, and so much of the cache and of the runtime."""
-        constants, allocated = self.constants, self.allocated_bytes(stage)
-        whole = allocated + cache_bytes + runtime_bytes or 1
-        scale = constants.memory_scale / whole
-        return {
-            "memory": allocated / whole,
-            "activations": scale * constants.activation_scale * stage.transient,
-            "offset": scale * constants.offset_scale * min(stage.allocated, _OFFSET_BYTES),
-            "cache": cache_bytes / whole,
-            "runtime": runtime_bytes / whole,
-        }
+        return dict(zip(MEMORY_FACTORS, self._shares(stage, cache_bytes, runtime_bytes), strict=True))
 
     def needed_shares(self, stage: StageMemory) -> Shares:
         return self.shares(stage, self.stuck_bytes(stage), self.runtime_bytes)
+
+    def needed_share_list(self, stage: StageMemory) -> list[float]:
+        """The `needed_shares` in the order of `MEMORY_FACTORS`."""
+        return self._shares(stage, self.stuck_bytes(stage), self.runtime_bytes)
+
+    def _shares(self, stage: StageMemory, cache_bytes: float, runtime_bytes: float) -> list[float]:
+        allocated = self.allocated_bytes(stage)
+        whole = allocated + cache_bytes + runtime_bytes or 1.0
+        scale = self._memory_scale / whole
+        activations = scale * self._activation_scale * stage.transient
+        offset = scale * self._offset_scale * min(stage.allocated, _OFFSET_BYTES)
+        return [allocated / whole, activations, offset, cache_bytes / whole, runtime_bytes / whole]
 
     def fit_chance(self, stage: StageMemory, uncertainty: Uncertainty) -> float:
         """The memory really needed is log-normal around `needed_bytes`. This is its share under capacity."""

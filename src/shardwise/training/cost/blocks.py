@@ -6,7 +6,7 @@ Selective activation checkpointing (Korthikanti et al., arXiv 2205.05198) has tw
 - operators: keep attention's output and every other matmul's, and redo the rest.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from shardwise.models.blocks.block import RoutedExperts
@@ -22,13 +22,12 @@ from shardwise.training.cost.host import spare_launches
 _STASH_ROOM = 1.1  # in a graph of the whole step, Megatron keeps what experts save in pages with this margin
 
 
-class _Freeable(NamedTuple):
+class _Freeable:
     """An operator that the recompute of some module redoes or frees."""
 
-    redone_by: tuple[str, ...]  # this and the next: the modules, of which several may be nested
-    freed_by: tuple[str, ...]
-    forward_s: float
-    saved_bytes: float
+    def __init__(self, operator: Operator, forward_s: float, saved_bytes: float) -> None:
+        self.redone_by, self.freed_by = operator.redoers, operator.freers
+        self.forward_s, self.saved_bytes = forward_s, saved_bytes
 
 
 class Part(NamedTuple):
@@ -45,12 +44,15 @@ def price_block(cost_model: CostModel, layout: Layout, split: Split, operators: 
 
 
 def joined(
-    layout: Layout, modules: Collection[str], parts: Sequence[Part], routing: BlockCost | None = None
+    layout: Layout, modules: Collection[str], parts: list[Part], routing: BlockCost | None = None
 ) -> BlockCost:
     """The block that the parts make up, with `routing` for the traffic of its experts."""
-    first, *others = (part.sums for part in parts)
-    block = first.plus(*others, *([routing] if routing else []))
-    block.scratch_bytes = max(part.sums.scratch_bytes for part in parts)
+    block = BlockCost()
+    for part in parts:
+        block.add(part.sums)
+    if routing:
+        block.add(routing)
+    block.scratch_bytes = max([part.sums.scratch_bytes for part in parts])
     block.after_saving_s = 0.0
     for part in parts:
         block.after_saving_s = part.sums.after_saving_s + (0 if part.saves else block.after_saving_s)
@@ -146,7 +148,7 @@ def price_part(
             block.selective_s += (1 - kept) * forward_s
             block.selective_bytes += kept * output_bytes / (split.tp if operator.role == "row" else 1)
         elif operator.redone_by or operator.freed_by or operator.inside:
-            freeable.append(_Freeable(operator.redoers, operator.freers, forward_s, saved_bytes))
+            freeable.append(_Freeable(operator, forward_s, saved_bytes))
         else:
             block.selective_bytes += saved_bytes
     return Part(block, freeable, any_saves)

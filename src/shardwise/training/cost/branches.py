@@ -5,7 +5,8 @@ depends on. No part depends on the modules that are recomputed, and only the rou
 """
 
 import math
-from functools import cache, lru_cache
+from collections.abc import Collection
+from functools import lru_cache
 
 from shardwise.models.layer import Layer
 from shardwise.models.operators import Operator, Split
@@ -20,16 +21,8 @@ from shardwise.training.cost.routing import routing_cost
 # These reach a block only through its `Split`, so they are left out of the cache keys.
 SIZES = ("micro_batch", "tp", "cp", "ep", "etp", "sequence_parallel")
 ROUTED = Scope("job", "layers", "experts", less=(*SIZES, "cp_mode", "tp_overlap", "recompute_modules"))
-
-
-@cache
-def _scopes(mixes_tokens: bool, has_experts: bool) -> tuple[Scope, Scope]:
-    """What a whole block may read, and what its unrouted operators may."""
-    unread = SIZES if mixes_tokens else (*SIZES, "cp_mode")
-    return (
-        Scope("job", "layers", *(["experts"] if has_experts else []), less=unread),
-        Scope("job", "layers", less=(*unread, "cuda_graphs", "recompute_modules")),
-    )
+_UNREAD = (*SIZES, "cuda_graphs", "recompute_modules")
+_MIXING, _TOKENWISE = Scope("job", "layers", less=_UNREAD), Scope("job", "layers", less=(*_UNREAD, "cp_mode"))
 
 
 class BranchModel:
@@ -38,42 +31,33 @@ class BranchModel:
     def __init__(self, cost_model: CostModel, branch: Layer) -> None:
         (self.block,), self.moe = branch.blocks, branch.routed
         self._cost_model = cost_model
-        self._operators = lru_cache(maxsize=64)(
+        self._operators = lru_cache(maxsize=512)(
             lambda split: branch.operators(cost_model.job.model.backbone, split)
         )
-        whole, unrouted = _scopes(self.block.mixes_tokens, bool(self.moe))
-        self._costs = whole.memoize(self._cost)
-        self._unrouted = unrouted.memoize(self._price_unrouted)
+        self._mixes_tokens = self.block.mixes_tokens
+        self._unrouted = (_MIXING if self._mixes_tokens else _TOKENWISE).memoize(self._price_unrouted)
         self._routed = ROUTED.memoize(self._price_routed)
 
-    def cost(self, layout: Layout, split: Split) -> BlockCost:
-        return self._costs(layout, self._shared(split, *((split.ep, split.etp) if self.moe else (1, 1))))
+    def cost(self, layout: Layout, split: Split, modules: Collection[str]) -> BlockCost:
+        """Selective recompute takes these `modules`."""
+        parts = self.unrouted(layout, split)
+        if not self.moe:
+            return joined(layout, modules, parts)
+        routed, routing = self.routed(layout, own_split(split))
+        return joined(layout, modules, [parts[0], routed, parts[1]], routing)
 
     def unrouted(self, layout: Layout, split: Split) -> list[Part]:
-        """All of its operators; or those before the routed ones, and those after."""
-        return self._unrouted(layout, self._shared(split, 1, 1))
+        """All of its operators; or those before the routed ones, and those after.
+
+        Only a block that mixes tokens depends on how they are divided into sequences.
+        """
+        if self._mixes_tokens:
+            return self._unrouted(layout, split.resized(split.batch, split.seq_len, split.cp))
+        return self._unrouted(layout, split.resized(1, math.ceil(split.tokens), 1))
 
     def routed(self, layout: Layout, split: Split) -> tuple[Part, BlockCost]:
         """The routed operators, and their traffic. `split` is one that `own_split` gives."""
         return self._routed(layout, split)
-
-    def _shared(self, split: Split, ep: int, etp: int) -> Split:
-        """Only a block that mixes tokens depends on how they are divided into sequences."""
-        batch, seq_len, tp, cp, _, _, *switches = split
-        if not self.block.mixes_tokens:
-            batch, seq_len, cp = 1, math.ceil(batch * seq_len / cp), 1
-        return Split(batch, seq_len, tp, cp, ep, etp, *switches)  # type: ignore[arg-type]
-
-    def _cost(self, layout: Layout, split: Split) -> BlockCost:
-        job = self._cost_model.job
-        modules = layout.recompute_modules or job.selective_modules(
-            split.tp, split.sequence_parallel, split.flash
-        )
-        if not self.moe:
-            return joined(layout, modules, self._unrouted(layout, split))
-        before, after = self.unrouted(layout, split)
-        routed, routing = self._routed(layout, own_split(split))
-        return joined(layout, modules, [before, routed, after], routing)
 
     def _runs(self, layout: Layout, split: Split) -> list[list[Operator]]:
         """The operators, cut before the first routed one and after the last."""
@@ -100,6 +84,5 @@ def own_split(split: Split) -> Split:
     tokens, tp = math.ceil(split.tokens), split.tp
     if split.sequence_parallel and tokens % tp == 0:
         tokens, tp = tokens // tp, 1
-    return split._replace(
-        batch=1, seq_len=tokens, tp=tp, cp=1, sequence_parallel=split.sequence_parallel and tp > 1
-    )
+    shared = split.sequence_parallel and tp > 1
+    return tuple.__new__(Split, (1, tokens, tp, 1, split.ep, split.etp, shared) + split[7:])  # noqa: RUF005

@@ -29,11 +29,19 @@ class CostModel:
     traffic_s: Callable[[Collective, float, Group], float]
     hideable: float = field(init=False)  # the most of a transfer that compute can hide; on a CPU, none
     straggling: float = field(init=False)  # how much longer the slowest device takes than the usual one
+    # These are the constants of the same names, which are slower to read.
+    step_overhead_s: float = field(init=False)
+    launch_s: float = field(init=False)
+    launch_sharpness: float = field(init=False)
+    launch_gap: float = field(init=False)  # but on a CPU, launching and computing do not overlap
 
     def __post_init__(self) -> None:
         constants, cluster = self.constants, self.job.cluster
         self.hideable = 1 - constants.overlap_cost if cluster.device.is_accelerator else 0.0
         self.straggling = 1 + constants.straggling * math.log2(cluster.devices)
+        self.step_overhead_s, self.launch_s = constants.step_overhead_s, constants.launch_s
+        self.launch_sharpness = constants.launch_sharpness
+        self.launch_gap = constants.launch_gap if cluster.device.is_accelerator else 1.0
 
     def exposed_s(self, transfer_s: float, window_s: float) -> float:
         """The part of a transfer that overlapping compute does not hide."""
@@ -66,12 +74,13 @@ def _sustained_kernels(device: Device, constants: Constants) -> Kernels:
     return Kernels(device, constants, constants.sustained_clock * device.clock_share)
 
 
-def split_of(job: Job, layout: Layout) -> Split:
-    """What a block needs to know of the job and the layout."""
-    element_bytes = layout.element_bytes
+def split_of(job: Job, layout: Layout, seq_len: int = 0) -> Split:
+    """What a block needs to know of the job and the layout, at the job's length unless another is given."""
+    element_bytes, framework = layout.element_bytes, job.framework
+    fused = layout.compile or layout.fused_kernels
     return Split(
         batch=layout.micro_batch * layout.sequences_a_sample,
-        seq_len=job.seq_len,
+        seq_len=seq_len or job.seq_len,
         tp=layout.tp,
         cp=layout.cp,
         ep=layout.ep,
@@ -80,11 +89,11 @@ def split_of(job: Job, layout: Layout) -> Split:
         element_bytes=element_bytes,
         input_bytes=NARROW_BYTES.get(layout.precision, element_bytes),  # only backward's copy is kept
         flash=layout.attention == "flash",
-        fused=job.framework.fused_norms or layout.compile or layout.fused_kernels,
-        fused_activation=job.framework.fused_activation or layout.compile or layout.fused_kernels,
-        portable=job.framework.transformers_models,
+        fused=framework.fused_norms or fused,
+        fused_activation=framework.fused_activation or fused,
+        portable=framework.transformers_models,
         spare_kv_ranks="gather" if job.shares_kv_heads else "share",
-        norm_in_projection=job.framework.norm_in_projection,
-        shares_attention_output=job.framework.shares_attention_output,
+        norm_in_projection=framework.norm_in_projection,
+        shares_attention_output=framework.shares_attention_output,
         routing_imbalance=layout.routing_imbalance,
     )

@@ -1,7 +1,6 @@
 """The cost of what comes before and after the layers: the embedding, the head and the loss."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from shardwise.models.architecture import Model
@@ -13,9 +12,9 @@ from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.adapted import adapted, unsaved_bytes
 from shardwise.training.cost.blocks import price_block
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import CostModel
 from shardwise.training.cost.host import host_bounded
-from shardwise.training.cost.layers import Cost
 from shardwise.training.cost.trainer_losses import piecewise_loss
 
 _FUSED_LOGIT_BYTES = 6
@@ -38,7 +37,7 @@ class EmbeddingAndHead(NamedTuple):
 
 def embedding_and_head(cost_model: CostModel, layout: Layout, split: Split) -> EmbeddingAndHead:
     job = cost_model.job
-    model = replace(job.model, vocab=job.padded_vocab(split.tp))
+    model = job.padded_model(split.tp)
     chunked = _piecewise_head if job.framework.trainer_losses else _chunked_head
     head, logit_bytes, loss_bytes = (chunked if layout.chunk_loss else _head)(
         cost_model, layout, split, model
@@ -50,7 +49,7 @@ def embedding_and_head(cost_model: CostModel, layout: Layout, split: Split) -> E
     mtp = Cost()
     if model.mtp_layers:  # each reuses the head's weight, behind a norm of its own
         mtp = price(MtpMerge()).plus(head)
-        mtp = mtp._replace(dense_parameters=mtp.dense_parameters - model.vocab * model.hidden / split.tp)
+        mtp = mtp.but(dense_parameters=mtp.dense_parameters - model.vocab * model.hidden / split.tp)
     starting_s = cost_model.constants.micro_batch_s
     embedding = price(model.embedding)
     embedding = embedding.plus(
@@ -112,7 +111,7 @@ def _chunked_head(
 
     projection = _operators(cost_model.job, layout, piece, model.head)[1]._replace(saved_bytes=0)
     one = price_outside_layers(cost_model, layout, piece, [projection])
-    one = one._replace(forward_s=one.work_s + small_s, backward_s=0, weight_grad_s=0, small_s=small_s)
+    one = one.but(forward_s=one.work_s + small_s, backward_s=0, weight_grad_s=0, small_s=small_s)
     norm = price_outside_layers(
         cost_model, layout, split, _operators(cost_model.job, layout, split, model.head)[:1]
     )

@@ -1,11 +1,12 @@
 """The host's time to launch kernels, which bounds a layer whose kernels are short."""
 
+import math
 from collections.abc import Sequence
 
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.block_cost import BlockCost
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import CostModel
-from shardwise.training.cost.layers import Cost
 
 _GRAPH_LAUNCHES = 4  # to copy a graph's inputs into its buffers, and replay it
 _COMPILED_LAUNCHES = 0.5  # compiled code skips Python's and autograd's dispatch
@@ -36,7 +37,9 @@ def host_bounded(cost_model: CostModel, blocks: Sequence[BlockCost], input_bytes
 
     `input_bytes` is what full recompute keeps of them, or None if they are never recomputed.
     """
-    total, constants = BlockCost.plus(*blocks), cost_model.constants
+    total, constants = BlockCost(), cost_model.constants
+    for block in blocks:
+        total.add(block)
     forward_s = _with_launches_s(cost_model, total.forward_s, total.forward_launches)
     backward_s = _with_launches_s(cost_model, total.backward_s, total.backward_launches)
     if total.replayed_launches and not cost_model.job.model.moe:
@@ -90,10 +93,8 @@ def host_bounded(cost_model: CostModel, blocks: Sequence[BlockCost], input_bytes
 def _with_launches_s(cost_model: CostModel, device_s: float, launches: float) -> float:
     """Kernels differ in length, so the device waits in each run of short ones even if the host keeps up.
 
-    The host queues many kernels ahead, so the maximum is sharper than that within one kernel. On a CPU,
-    launching and computing do not overlap.
+    The host queues many kernels ahead, so the maximum is sharper than that within one kernel.
     """
-    constants = cost_model.constants
-    host_s, power = launches * constants.launch_s, constants.launch_sharpness
-    gap = constants.launch_gap if cost_model.kernels.device.is_accelerator else 1
-    return float(gap * (device_s + host_s) + (1 - gap) * (device_s**power + host_s**power) ** (1 / power))
+    host_s, power, gap = launches * cost_model.launch_s, cost_model.launch_sharpness, cost_model.launch_gap
+    longer_s = math.pow(math.pow(device_s, power) + math.pow(host_s, power), 1 / power)
+    return gap * (device_s + host_s) + (1 - gap) * longer_s

@@ -2,14 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from math import fsum
-from typing import Self
-
-from mypy_extensions import mypyc_attr
 
 from shardwise.models.operators import Split
 from shardwise.training.config.layout import Layout
@@ -17,27 +13,24 @@ from shardwise.training.config.memo import Scope
 from shardwise.training.cost.block_cost import BlockCost
 from shardwise.training.cost.blocks import Part
 from shardwise.training.cost.branches import SIZES, BranchModel
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import CostModel, split_of
 from shardwise.training.cost.embedding_and_head import embedding_and_head
 from shardwise.training.cost.host import host_bounded
-from shardwise.training.cost.layers import Cost, LayerCosts, Offload
+from shardwise.training.cost.layers import LayerCosts, Offload
 from shardwise.training.cost.memory_features import in_slices, with_offload
 from shardwise.training.cost.offload import offloaded_modules, without_layers, without_modules
 
-_WITHOUT_EXPERTS = Scope("job", "layers", less=SIZES)
 _ONLY_IN_LAYERS = ("cp_mode", "recompute_modules", "activation_offload", "offload_modules", "chunk_mbs")
 _EMBEDDING_AND_HEAD = Scope("job", "layers", "features", less=(*SIZES, *_ONLY_IN_LAYERS))
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class LayerModel:
     """Prices a job's layers, caching each block's cost across the layouts that shard it the same way."""
 
     def __init__(self, cost_model: CostModel) -> None:
         self._cost_model = cost_model
         self._embedding_and_head = _EMBEDDING_AND_HEAD.memoize(partial(embedding_and_head, cost_model))
-        self._host_bounded = lru_cache(maxsize=1024)(partial(host_bounded, cost_model))
-        self._without_experts = _WITHOUT_EXPERTS.memoize(self._price_without_experts)
         model = cost_model.job.model
         kinds = {layer: index for index, layer in enumerate(model.layer_counts)}
         self._kind_of = tuple(kinds[layer] for layer in model.layers)
@@ -54,16 +47,9 @@ class LayerModel:
         repeats = Counter(index for kind in used for index in self._branches_of[kind])
         self._repeats = [repeats[index] for index in range(len(distinct))]
 
-    def at(self, seq_len: int) -> Self:
-        """The model for another length. The two share the prices of their blocks."""
-        other = copy(self)
-        other._cost_model = replace(self._cost_model, job=replace(self._cost_model.job, seq_len=seq_len))
-        return other
-
     def share_blocks(self, other: "LayerModel") -> None:
         """Reuse the prices of the same model's blocks, from a cluster where they are the same."""
-        self._branches, self._without_experts = other._branches, other._without_experts
-        self._embedding_and_head, self._host_bounded = other._embedding_and_head, other._host_bounded
+        self._branches, self._embedding_and_head = other._branches, other._embedding_and_head
 
     def mixing_s(self, layout: Layout) -> float:
         """One micro-batch's time in all the blocks that mix tokens, such as attention."""
@@ -76,7 +62,7 @@ class LayerModel:
 
     def unrouted_s(self, layout: Layout) -> float:
         """The device's time for one micro-batch in all that does not depend on ep and etp."""
-        split = split_of(self._cost_model.job, layout)._replace(ep=1, etp=1)
+        split = split_of(self._cost_model.job, layout)
         first, last, mtp, *_ = self._embedding_and_head(layout, _outside(layout, split))
         time_s = first.work_s + last.work_s + self._cost_model.job.model.mtp_layers * mtp.work_s
         return time_s + fsum(
@@ -90,9 +76,10 @@ class LayerModel:
         pairs = zip(self._branches, self._repeats, strict=True)
         return [(count, *branch.routed(layout, split)) for branch, count in pairs if branch.moe]
 
-    def costs(self, layout: Layout) -> LayerCosts:
+    def costs(self, layout: Layout, seq_len: int = 0) -> LayerCosts:
+        """At the job's length, unless another is given."""
         job = self._cost_model.job
-        model, whole = job.model, split_of(job, layout)
+        model, whole = job.model, split_of(job, layout, seq_len)
         split = (
             whole._replace(batch=layout.chunk_mbs * layout.sequences_a_sample) if layout.chunk_mbs else whole
         )
@@ -100,13 +87,10 @@ class LayerModel:
             whole.batch / split.batch,
             split.own_tokens * model.stream_width * split.element_bytes,
         )
-        without_experts = self._without_experts(layout, split._replace(ep=1, etp=1))
-        branches = [
-            cost or branch.cost(layout, split)
-            for cost, branch in zip(without_experts, self._branches, strict=True)
-        ]
-        layers = [tuple(map(branches.__getitem__, own)) for own in self._branches_of]
-        kinds = tuple(self._host_bounded(blocks, input_bytes) for blocks in layers)
+        modules = job.recomputed_modules(layout)
+        branches = [branch.cost(layout, split, modules) for branch in self._branches]
+        layers = [[branches[index] for index in own] for own in self._branches_of]
+        kinds = tuple([host_bounded(self._cost_model, blocks, input_bytes) for blocks in layers])
         offloads: tuple[Offload, ...] = ()
         mtp_kinds = kinds  # the MTP layers keep their activations
         if layout.activation_offload and not job.framework.takes_features:
@@ -125,7 +109,7 @@ class LayerModel:
         for _ in range(model.mtp_layers):
             last = last.plus(mtp).plus((mtp_kinds if offloads else kinds)[self._mtp])
         if model.mtp_layers and not model.tied_embeddings:  # MTP layers need a copy of the embedding
-            last = last._replace(dense_parameters=last.dense_parameters + vocab_parameters)
+            last = last.plus(Cost(dense_parameters=vocab_parameters))
         return LayerCosts(
             kinds=kinds[: len(self._counts)],
             counts=self._counts,
@@ -153,14 +137,10 @@ class LayerModel:
             return [without_modules(cost_model, layout, split, *each) for each in layers]
         return [without_layers(cost_model, layout, cost) for _, _, cost in layers]
 
-    def _price_without_experts(self, layout: Layout, split: Split) -> list[BlockCost | None]:
-        """Each block that has no experts. Many ways of dividing the experts share these."""
-        return [None if branch.moe else branch.cost(layout, split) for branch in self._branches]
-
 
 def _outside(layout: Layout, split: Split) -> Split:
     """The split as the embedding and the head see it. Only a chunked loss tells sequences apart."""
-    tokens, left = divmod(split.batch * split.seq_len, split.cp)
-    if layout.chunk_loss or left:
-        return split._replace(ep=1, etp=1)
-    return split._replace(batch=1, seq_len=tokens, cp=1, ep=1, etp=1)
+    tokens, cp = split.batch * split.seq_len, split.cp
+    if layout.chunk_loss or tokens % cp:
+        return split.resized(split.batch, split.seq_len, cp)
+    return split.resized(1, tokens // cp, 1)

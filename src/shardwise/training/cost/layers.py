@@ -5,57 +5,8 @@ from operator import add
 from typing import NamedTuple
 
 from shardwise.training.config.layout import Layout
+from shardwise.training.cost.cost import Cost, redone_s
 from shardwise.training.pipeline.balance import Weights, weigh
-
-
-class Cost(NamedTuple):
-    """One micro-batch through some layers on one device. Every field adds up over layers."""
-
-    forward_s: float = 0
-    backward_s: float = 0
-    weight_grad_s: float = 0
-    selective_s: float = 0  # this and `full_s`: the time that each kind of recompute adds to backward
-    full_s: float = 0
-    offload_s: float = 0  # the part of `full_s` that waits for copies to and from the host
-    saved_bytes: float = 0
-    selective_bytes: float = 0  # this and `full_bytes`: what is still saved under each kind of recompute
-    full_bytes: float = 0
-    host_bytes: float = 0  # activations offloaded to the host
-    dense_parameters: float = 0
-    expert_parameters: float = 0
-    matmul_s: float = 0  # this field and the later ones split forward plus backward by kind of work
-    attention_s: float = 0
-    small_s: float = 0
-    host_s: float = 0
-    tp_s: float = 0
-    cp_s: float = 0
-    ep_s: float = 0
-    hidden_s: float = 0  # what `ep_overlap` saves of `ep_s`, where a forward and a backward pass are paired
-
-    @property
-    def work_s(self) -> float:
-        return self.forward_s + self.backward_s
-
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost._make(map(add, self, other))
-
-    def times(self, count: float) -> "Cost":
-        """The cost of running the same weights `count` times: parameters are not multiplied."""
-        return Cost._make(count * value for value in self)._replace(
-            dense_parameters=self.dense_parameters, expert_parameters=self.expert_parameters
-        )
-
-
-def redone_s(cost: Cost, recompute: str) -> float:
-    """The time that a kind of recompute adds to backward."""
-    return 0.0 if recompute == "none" else cost.full_s if recompute == "full" else cost.selective_s
-
-
-def kept_bytes(cost: Cost, recompute: str) -> float:
-    """What is still saved under a kind of recompute."""
-    if recompute == "none":
-        return cost.saved_bytes
-    return cost.full_bytes if recompute == "full" else cost.selective_bytes
 
 
 class Sent(NamedTuple):
@@ -108,18 +59,14 @@ class LayerCosts:
     offloads: tuple[Offload, ...] = ()  # for each of `kinds`, where saved activations are offloaded
     whole: Cost = field(init=False, compare=False)  # all layers, with the embedding and the head
     _weights: dict[str, Weights] = field(init=False, compare=False)
-    _running: dict[str, list[float]] = field(init=False, compare=False)
     # A search asks about one split many times in a row, so the last one's sums are kept.
     _last: tuple[tuple[int, ...], dict[str, list[float]]] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        self._weights, self._running, self._last = {}, {}, ((), {})
-        whole: list[float] = list(map(add, self.first, self.last))
-        for kind, count in zip(self.kinds, self.counts, strict=True):
-            values: list[float] = list(kind)
-            for index, value in enumerate(values):
-                whole[index] += count * value
-        self.whole = Cost._make(whole)
+        self._weights, self._last = {}, ((), {})
+        self.whole = self.first.plus(self.last)
+        for kind, cost in enumerate(self.kinds):
+            self.whole = self.whole.plus(cost, self.counts[kind])
 
     @property
     def commonest(self) -> Cost:
@@ -138,16 +85,21 @@ class LayerCosts:
             self._weights[recompute] = weigh(self.kind_of, kinds_s, first_s, last_s)
         return self._weights[recompute]
 
-    def running(self, name: str) -> list[float]:
-        """The prefix sums of a `Cost` field over the layers, starting with 0."""
-        if name not in self._running:
-            values: list[float] = [getattr(kind, name) for kind in self.kinds]
-            total, sums = 0.0, [0.0]
-            for index in self.kind_of:
-                total += values[index]
-                sums.append(total)
-            self._running[name] = sums
-        return self._running[name]
+    def _over_first(self, name: str, stage_layers: tuple[int, ...], counts: list[int] | None) -> list[float]:
+        """A `Cost` field's sum over each chunk, or over so many of each chunk's first layers."""
+        values: list[float] = [getattr(kind, name) for kind in self.kinds]
+        kind_of, is_alike, value = self.kind_of, len(values) == 1, values[0]
+        sums, total, layer = [], 0.0, 0
+        for chunk, layers in enumerate(stage_layers):
+            before = after = total
+            cut, end = layer + (layers if counts is None else counts[chunk]), layer + layers
+            while layer < end:
+                total += value if is_alike else values[kind_of[layer]]
+                layer += 1
+                if layer == cut:
+                    after = total
+            sums.append(after - before)
+        return sums
 
     def by_chunk(self, name: str, stage_layers: tuple[int, ...]) -> list[float]:
         """A field's sum over each chunk, with the embedding in the first and the head in the last."""
@@ -155,15 +107,11 @@ class LayerCosts:
         if stage_layers is not split and stage_layers != split:
             known = {}
             self._last = stage_layers, known
-        if name not in known:
-            running, start, sums = self.running(name), 0, []
-            for layers in stage_layers:
-                sums.append(running[start + layers] - running[start])
-                start += layers
+        if (sums := known.get(name)) is None:
+            sums = known[name] = self._over_first(name, stage_layers, None)
             sums[0] += getattr(self.first, name)
             sums[-1] += getattr(self.last, name)
-            known[name] = sums
-        return known[name]
+        return sums
 
     def recompute_s(self, layout: Layout) -> list[float]:
         """Each chunk's time to get back what it did not keep: by recompute, or from the host."""
@@ -221,8 +169,4 @@ class LayerCosts:
 
     def over_recomputed(self, name: str, layout: Layout) -> list[float]:
         """A field's sum over the layers that each chunk recomputes in full."""
-        running, counts, start, sums = self.running(name), layout.recomputed(), 0, []
-        for chunk, layers in enumerate(layout.stage_layers):
-            sums.append(running[start + counts[chunk]] - running[start])
-            start += layers
-        return sums
+        return self._over_first(name, layout.stage_layers, layout.recomputed())

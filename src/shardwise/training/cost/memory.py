@@ -1,8 +1,6 @@
 """A stage's memory: its tensors at their peak. `allocator.py` adds the rest."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
+from shardwise.training.config.chunks import by_stage, head_stage
 from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.cost_model import CostModel
@@ -21,17 +19,26 @@ from shardwise.training.pipeline.schedules import in_flight, stage_chunks
 GIB = 2**30
 
 
-class StageMemory(NamedTuple):
-    """Bytes at a stage's peak."""
+class StageMemory:
+    """Bytes at a stage's peak.
 
-    peak_point: PeakName
-    weights: float
-    gradients: float
-    optimizer: float
-    activations: float
-    logits: float
-    workspace: float  # gathered weights, a recomputed layer, and gradients that wait to be reduced
-    allocated: float
+    The `workspace` is gathered weights, a recomputed layer, and gradients that wait to be reduced.
+    """
+
+    def __init__(
+        self,
+        peak_point: PeakName,
+        weights: float,
+        gradients: float,
+        optimizer: float,
+        activations: float,
+        logits: float,
+        workspace: float,
+    ) -> None:
+        self.peak_point: PeakName = peak_point
+        self.weights, self.gradients, self.optimizer = weights, gradients, optimizer
+        self.activations, self.logits, self.workspace = activations, logits, workspace
+        self.allocated = weights + gradients + optimizer + activations + logits + workspace
 
     @property
     def transient(self) -> float:
@@ -41,63 +48,68 @@ class StageMemory(NamedTuple):
 
 def stage_parameters(costs: LayerCosts, layout: Layout) -> tuple[list[float], list[float]]:
     """Dense and expert parameters that a device of each stage uses."""
-    dense = layout.by_stage(costs.by_chunk("dense_parameters", layout.stage_layers))
-    expert = layout.by_stage(costs.by_chunk("expert_parameters", layout.stage_layers))
-    if layout.stage_of(len(layout.stage_layers) - 1) == 0:
-        dense[0] -= costs.shared_parameters
+    dense = by_stage(costs.by_chunk("dense_parameters", layout.stage_layers), layout)
+    expert = by_stage(costs.by_chunk("expert_parameters", layout.stage_layers), layout)
+    if not head_stage(layout):
+        dense = [dense[0] - costs.shared_parameters, *dense[1:]]
     return dense, expert
 
 
 def stage_memory(
     cost_model: CostModel, layout: Layout, costs: LayerCosts, state: ModelState
-) -> Iterator[StageMemory]:
-    """Each stage's peak memory, yielded in order so that a search can stop at the first that overflows."""
+) -> list[StageMemory]:
+    """Each stage's peak memory."""
     job, one, other = cost_model.job, state.dense, state.expert
-    last_stage = layout.stage_of(len(layout.stage_layers) - 1)
-    kept_bytes, each_loss = costs.kept_bytes(layout), costs.logit_bytes
+    kept_bytes, last_stage = costs.kept_bytes(layout), head_stage(layout)
     peaks = in_flight(layout.schedule, layout.pp, layout.vpp, job.micro_batches(layout))
     if state.wrapped:
         peak_points = trainer_peak_points(job, layout, costs, state.wrapped.held)
     else:
         find = buffered_peak_points if job.framework.gradient_buffer else autograd_peak_points
         peak_points = find(job, layout, costs, state)
+    # A graph of the whole step keeps its pool of activations while the optimizer runs.
+    keeps_pool, dummies = layout.cuda_graphs == "full", 0.0 if state.wrapped else costs.weight_grad_bytes
 
-    (all_dense, all_expert), held = stage_parameters(costs, layout), _chunks(layout)
-    for stage in range(layout.pp):
-        dense, expert = all_dense[stage], all_expert[stage]
+    (all_dense, all_expert), held, stages = stage_parameters(costs, layout), _chunks(layout), []
+    for stage, dense in enumerate(all_dense):
+        expert, most = all_expert[stage], 0.0
         weights = dense * one.weight_bytes + expert * other.weight_bytes
         gradients = dense * one.gradient_bytes + expert * other.gradient_bytes
         optimizer = dense * one.optimizer_bytes + expert * other.optimizer_bytes
-        saved = [_held_bytes(counts, held[stage], kept_bytes) for counts in peaks[stage]]
+        for counts in peaks[stage]:
+            most = max(most, _held_bytes(counts, held[stage], kept_bytes))
         if stage != last_stage:
-            found = list(peak_points(InFlight(gradients, max(saved), 0, 0, stage == 0, False)))
-        else:  # the last stage can peak either with its most activations or during the loss
-            pairs = [(saved[at], counts[-1]) for at, counts in enumerate(peaks[stage])]
-            most, at_loss = max(pairs), max([pair for pair in pairs if pair[1]] or pairs)
+            found = list(peak_points(InFlight(gradients, most, 0, 0, stage == 0, False)))
+        else:
             found = []
-            for size, losses in [most] if most == at_loss else [most, at_loss]:
-                logits, own = losses * each_loss, min(1, losses) * each_loss
+            for size, losses in _with_losses(peaks[stage], held[stage], kept_bytes):
+                logits, own = losses * costs.logit_bytes, min(1, losses) * costs.logit_bytes
                 found += peak_points(InFlight(gradients, size - logits, logits, own, stage == 0, True))
         if copies := dense * one.copy_bytes + expert * other.copy_bytes:
-            # A graph of the whole step keeps its pool of activations while the optimizer runs.
-            pool = max(saved) if layout.cuda_graphs == "full" else 0
-            dummies = 0 if state.wrapped else costs.weight_grad_bytes
-            found.append(PeakPoint("optimizer", gradients + copies, pool, 0, dummies))
+            found.append(PeakPoint("optimizer", gradients + copies, most if keeps_pool else 0, 0, dummies))
         peak = found[0]
         for point in found:
             if point.total > peak.total:
                 peak = point
-        gradients, activations, logits, workspace = (
-            peak.gradients,
-            peak.activations,
-            peak.logits,
-            peak.workspace,
-        )
-        if costs.tower and not stage:  # it runs while the chunk's own layers hold one micro-batch less
+        workspace = peak.workspace
+        if not stage and costs.tower:  # it runs while the chunk's own layers hold one micro-batch less
             weights += costs.tower.frozen_bytes
             workspace += max(0, costs.tower.working_bytes - (kept_bytes[0] - costs.first.saved_bytes))
-        allocated = weights + gradients + optimizer + activations + logits + workspace
-        yield StageMemory(peak.name, weights, gradients, optimizer, activations, logits, workspace, allocated)
+        stages.append(
+            StageMemory(
+                peak.name, weights, peak.gradients, optimizer, peak.activations, peak.logits, workspace
+            )
+        )
+    return stages
+
+
+def _with_losses(
+    peaks: list[tuple[int, ...]], chunks: list[int], chunk_bytes: list[float]
+) -> list[tuple[float, int]]:
+    """The last stage can peak with its most activations, or during the loss. Each has the losses held."""
+    pairs = [(_held_bytes(counts, chunks, chunk_bytes), counts[-1]) for counts in peaks]
+    most, at_loss = max(pairs), max([pair for pair in pairs if pair[1]] or pairs)
+    return [most] if most == at_loss else [most, at_loss]
 
 
 def _chunks(layout: Layout) -> list[list[int]]:

@@ -5,8 +5,8 @@ import math
 from shardwise.models.layer import Layer
 from shardwise.models.operators import Split
 from shardwise.training.config.layout import Layout
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import CostModel
-from shardwise.training.cost.layers import Cost
 
 _OFFLOAD_LAUNCHES = 6  # a copy each way, with the events that order them
 
@@ -26,7 +26,7 @@ def with_offload(cost_model: CostModel, layout: Layout, split: Split, layer: Lay
     offload_s = cost_model.exposed_s(copy_s, cost.forward_s) + cost_model.exposed_s(copy_s, cost.work_s)
     if sent_bytes:
         offload_s += _OFFLOAD_LAUNCHES * constants.kernel_floor_s
-    return cost._replace(
+    return cost.but(
         full_s=cost.full_s + offload_s,
         offload_s=offload_s,
         full_bytes=cost.full_bytes + router_bytes - sent_bytes,
@@ -46,7 +46,7 @@ def in_slices(
     join_s = cost_model.elementwise_s(2 * slices * input_bytes)
     add_s = cost_model.elementwise_s(3 * (math.ceil(slices) - 1) * weight_bytes)
     cost = cost.times(slices)
-    return cost._replace(
+    return cost.but(
         forward_s=cost.forward_s + join_s,
         backward_s=cost.backward_s + join_s + add_s,
         small_s=cost.small_s + 2 * join_s + add_s,

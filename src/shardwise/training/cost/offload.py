@@ -15,8 +15,9 @@ from shardwise.models.layer import Layer
 from shardwise.models.operators import Operator, Split
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.block_cost import BlockCost
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import CostModel
-from shardwise.training.cost.layers import Cost, Offload, Sent
+from shardwise.training.cost.layers import Offload, Sent
 
 
 def offloaded_modules(cost_model: CostModel, layout: Layout) -> Sequence[str]:
@@ -69,7 +70,7 @@ def without_modules(
         working_bytes=sent_bytes,
     )
     freed_bytes = _saved_bytes([each for each in operators if each.is_freed(mlps)])
-    return _left(cost._replace(full_s=redone_s, full_bytes=cost.saved_bytes - freed_bytes), offload)
+    return _left(cost.but(full_s=redone_s, full_bytes=cost.saved_bytes - freed_bytes), offload)
 
 
 def _saved_bytes(operators: Sequence[Operator]) -> float:
@@ -90,7 +91,7 @@ def _sent(cost_model: CostModel, size_bytes: float, forward_s: float, backward_s
 
 def _left(cost: Cost, offload: Offload) -> tuple[Cost, Offload]:
     """The layer with only the bytes that stay on the device."""
-    left = cost._replace(
+    left = cost.but(
         saved_bytes=cost.saved_bytes - offload.none.host_bytes,
         selective_bytes=cost.selective_bytes - offload.selective.host_bytes,
         full_bytes=cost.full_bytes - offload.full.host_bytes,

@@ -1,12 +1,13 @@
 """The points in a step at which a stage's memory can peak, and what it holds at each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 from shardwise.models.operators import FP32_BYTES
 from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
-from shardwise.training.cost.layers import LayerCosts, kept_bytes
+from shardwise.training.cost.cost import kept_bytes
+from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.state import ModelState
 
 _LAYERS_GATHERED = 2  # the one that runs, and the next
@@ -45,7 +46,7 @@ class InFlight:
         self.first, self.last = first, last
 
 
-PeakPoints = Callable[[InFlight], Iterator[PeakPoint]]
+PeakPoints = Callable[[InFlight], Iterable[PeakPoint]]
 
 
 def buffered_peak_points(job: Job, layout: Layout, costs: LayerCosts, state: ModelState) -> PeakPoints:
@@ -70,15 +71,17 @@ def buffered_peak_points(job: Job, layout: Layout, costs: LayerCosts, state: Mod
         0 if layout.has_adapters else costs.embedding_parameters * max(2, state.unreduced_bytes)
     )
 
-    def peak_points(held: InFlight) -> Iterator[PeakPoint]:
+    def peak_points(held: InFlight) -> list[PeakPoint]:
+        gradients, activations, points = held.gradients, held.activations, []
         if held.own_logits:
-            yield PeakPoint(
-                "loss", held.gradients, held.activations, held.logits + costs.loss_bytes, workspace
+            points.append(
+                PeakPoint("loss", gradients, activations, held.logits + costs.loss_bytes, workspace)
             )
         others = held.logits - held.own_logits
-        yield PeakPoint("backward", held.gradients, held.activations, others, workspace + backward_bytes)
+        points.append(PeakPoint("backward", gradients, activations, others, workspace + backward_bytes))
         if held.first or held.last:
-            yield PeakPoint("optimizer", held.gradients, 0, 0, workspace + end_gradient_bytes)
+            points.append(PeakPoint("optimizer", gradients, 0, 0, workspace + end_gradient_bytes))
+        return points
 
     return peak_points
 

@@ -68,18 +68,19 @@ def routing_cost(cost_model: CostModel, layout: Layout, split: Split, moe: Route
         scratch_bytes = 2 * split.own_tokens * cost_model.job.model.hidden * split.element_bytes
     else:
         scratch_bytes = moe.rows(split) * _width(cost_model, moe) * split.element_bytes
-    return BlockCost(
-        forward_s=pass_s + stall_s,
-        backward_s=pass_s,
-        ep_s=2 * pass_s,
-        after_saving_s=0 if split.portable else pass_s / 2,  # transformers weighs what comes back
-        host_s=stall_s,
-        forward_launches=launches + constants.routing_launches,
-        backward_launches=launches + constants.routing_launches / 2,
-        routed_forward_launches=launches,
-        routed_backward_launches=launches,
-        scratch_bytes=scratch_bytes,
+    block = BlockCost()
+    block.forward_s, block.backward_s, block.ep_s, block.host_s = (
+        pass_s + stall_s,
+        pass_s,
+        2 * pass_s,
+        stall_s,
     )
+    block.after_saving_s = 0 if split.portable else pass_s / 2  # transformers weighs what comes back
+    block.forward_launches = launches + constants.routing_launches
+    block.backward_launches = launches + constants.routing_launches / 2
+    block.routed_forward_launches = block.routed_backward_launches = launches
+    block.scratch_bytes = scratch_bytes
+    return block
 
 
 def fuses_experts(layout: Layout) -> bool:

@@ -1,20 +1,19 @@
 """What gathering, reducing and updating a stage's state adds to a step."""
 
-from typing import NamedTuple
-
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.cost_model import CostModel
 from shardwise.training.cost.state import ModelState
 from shardwise.training.cost.wrappers import Traffic
 
 
-class StateTimes(NamedTuple):
+class StateTimes:
     """What a stage's state adds to a step, outside its forward and backward passes."""
 
-    reduce_s: float  # the exposed gradient reduction, before the optimizer update
-    update_s: float
-    gather_s: float  # the exposed all-gather of weights, after it
-    offload_s: float = 0  # the part of the first and the third that waits for the host link
+    def __init__(self, reduce_s: float, update_s: float, gather_s: float, offload_s: float = 0.0) -> None:
+        self.reduce_s = reduce_s  # the exposed gradient reduction, before the optimizer update
+        self.update_s = update_s
+        self.gather_s = gather_s  # the exposed all-gather of weights, after it
+        self.offload_s = offload_s  # the part of the first and the third that waits for the host link
 
 
 class StateTraffic:
@@ -23,11 +22,7 @@ class StateTraffic:
     def __init__(self, cost_model: CostModel, layout: Layout, state: ModelState) -> None:
         self._cost_model, self._state = cost_model, state
         self._count = cost_model.job.micro_batches(layout)
-        # So many passes of one micro-batch can hide the traffic.
-        rounds = 1.0 if layout.dp_overlap else 0.0
-        if layout.dp_overlap and layout.vpp > 1:
-            # The other chunks' last round runs while one chunk's gradients travel.
-            rounds = max(1.0, min(layout.pp, self._count) * (layout.vpp - 1) / layout.vpp)
+        rounds = hiding_rounds(layout.pp, layout.vpp, self._count) if layout.dp_overlap else 0.0
         waits = layout.pp > 1 and cost_model.job.framework.reduces_after_backward and not state.wrapped
         self._forward_rounds, self._backward_rounds = rounds, 0.0 if waits else rounds
 
@@ -70,6 +65,14 @@ class StateTraffic:
         all_back_s += replications * backward.exposed_s(back_s + replicate_s)
         gathers = count if state.gathered_bytes or framework.fp32_weights else 1
         return StateTimes(all_back_s + count * copies_s, update_s, gathers * forward.exposed_s(gather_s))
+
+
+def hiding_rounds(pp: int, vpp: int, micro_batches: int) -> float:
+    """So many passes of one micro-batch can hide a stage's traffic.
+
+    With several chunks, the other chunks' last round runs while one chunk's gradients travel.
+    """
+    return max(1.0, min(pp, micro_batches) * (vpp - 1) / vpp)
 
 
 class _Window:

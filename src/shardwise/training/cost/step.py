@@ -3,6 +3,7 @@
 from math import fsum
 from typing import NamedTuple
 
+from shardwise.training.config.chunks import by_stage, head_stage
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.cost_model import CostModel
 from shardwise.training.cost.layers import LayerCosts
@@ -108,7 +109,7 @@ class StepTiming(NamedTuple):
 
 def with_overheads_s(cost_model: CostModel, work_s: float) -> float:
     """The step with its overheads, which include stragglers: the more devices, the slower the slowest."""
-    return work_s * cost_model.straggling + cost_model.constants.step_overhead_s
+    return work_s * cost_model.straggling + cost_model.step_overhead_s
 
 
 def step_for(cost_model: CostModel, layout: Layout, costs: LayerCosts, state: ModelState) -> StepTiming:
@@ -141,7 +142,7 @@ def step_for(cost_model: CostModel, layout: Layout, costs: LayerCosts, state: Mo
 
     layer_parameters = min([kind.dense_parameters + kind.expert_parameters for kind in costs.kinds])
     (dense, expert), traffic = stage_parameters(costs, layout), StateTraffic(cost_model, layout, state)
-    out_s, back_s = layout.by_stage(forward_s), layout.by_stage(backward_s)
+    out_s, back_s = by_stage(forward_s, layout), by_stage(backward_s, layout)
     states = [
         traffic.times(
             dense=dense[stage],
@@ -152,12 +153,12 @@ def step_for(cost_model: CostModel, layout: Layout, costs: LayerCosts, state: Mo
         )
         for stage in range(len(dense))
     ]
-    if costs.shared_parameters and layout.stage_of(len(split) - 1):  # tied weights sum their gradients
+    if costs.shared_parameters and head_stage(layout):  # tied weights sum their gradients
         stages_group = cost_model.group(layout.pp, layout.devices // layout.pp)
         tie_s = cost_model.traffic_s(
             "send_recv", costs.shared_parameters * state.dense.gradient_bytes, stages_group
         )
-        states[0] = states[0]._replace(reduce_s=states[0].reduce_s + tie_s)
+        states[0].reduce_s += tie_s
     return StepTiming(cost_model, layout, costs, Timings(work_s, send_s), states)
 
 
@@ -183,10 +184,10 @@ def send_times_s(cost_model: CostModel, layout: Layout, costs: LayerCosts) -> tu
     stages = cost_model.group(layout.pp, layout.devices // layout.pp)
     shares = layout.tp if cost_model.job.framework.scatters_sends and not layout.sequence_parallel else 1
     transfer_s = cost_model.traffic_s("send_recv", costs.boundary_bytes / shares, stages)
-    transfer_s += cost_model.traffic_s("all_gather", costs.boundary_bytes, cost_model.group(shares, 1))
+    if shares > 1:
+        transfer_s += cost_model.traffic_s("all_gather", costs.boundary_bytes, cost_model.group(shares, 1))
     lost_s = transfer_s if layout.schedule in _BLOCKING else cost_model.exposed_s(transfer_s, transfer_s)
     launches = 0.0 if layout.cuda_graphs == "full" else _SEND_LAUNCHES
-    queued = layout.schedule not in _BLOCKING and cost_model.job.cluster.device.is_accelerator
-    if queued and cost_model.constants.stack_details:
-        launches *= cost_model.constants.launch_gap  # the host issues them while the device computes
-    return lost_s + launches * cost_model.constants.launch_s, transfer_s - lost_s
+    if layout.schedule not in _BLOCKING and cost_model.constants.stack_details:
+        launches *= cost_model.launch_gap  # the host issues them while the device computes
+    return lost_s + launches * cost_model.launch_s, transfer_s - lost_s

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from shardwise.training.config.chunks import by_stage
 from shardwise.training.config.layout import Layout, Schedule
 from shardwise.training.pipeline.schedules import Work, stage_order
 
@@ -63,7 +64,7 @@ def steady_work_s(layout: Layout, timings: Timings) -> list[float]:
     paired = layout.schedule == "dualpipev"
     forward_s = timings.work_s[Work.PAIRED_FORWARD if paired else Work.FORWARD]
     backward_s = timings.work_s[Work.PAIRED_BACKWARD if paired else Work.BACKWARD]
-    return layout.by_stage([forward_s[chunk] + time_s for chunk, time_s in enumerate(backward_s)])
+    return by_stage([forward_s[chunk] + time_s for chunk, time_s in enumerate(backward_s)], layout)
 
 
 def replay(layout: Layout, micro_batches: int, timings: Timings) -> list[float]:
@@ -80,12 +81,12 @@ def _replayed(schedule: Schedule, pp: int, vpp: int, micro_batches: int, timings
 def end_times_s(program: Program, pp: int, timings: Timings) -> tuple[list[float], list[float]]:
     """When each stage ends; and when each task does, by its position counted from 1."""
     durations_s = [time_s for times_s in timings.work_s for time_s in times_s]
-    send_s, clocks_s, ends_s, stages = timings.send_s, [0.0] * pp, [0.0], [0, *program.stages]
-    for stage, kind, need in zip(program.stages, program.kinds, program.needs):  # noqa: B905 (strict is slow)
-        start_s = ends_s[need] + send_s if need and stages[need] != stage else 0.0
-        if start_s < clocks_s[stage]:
-            start_s = clocks_s[stage]
-        clocks_s[stage] = end_s = start_s + durations_s[kind]
+    send_s, clocks_s, ends_s, (stages, kinds, needs) = timings.send_s, [0.0] * pp, [0.0], program
+    for position, stage in enumerate(stages):
+        start_s, need = clocks_s[stage], needs[position]
+        if need and stages[need - 1] != stage and (ready_s := ends_s[need] + send_s) > start_s:
+            start_s = ready_s
+        clocks_s[stage] = end_s = start_s + durations_s[kinds[position]]
         ends_s.append(end_s)
     return clocks_s, ends_s
 

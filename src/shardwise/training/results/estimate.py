@@ -226,7 +226,7 @@ def _price(
     else:
         costs = prices.costs(layout)
         step = step_for(cost_model, layout, costs, state)
-    return step, costs, list(stage_memory(cost_model, layout, costs, state))
+    return step, costs, stage_memory(cost_model, layout, costs, state)
 
 
 def estimate(job: Job, layout: Layout, calibration: Calibration) -> Estimate:

@@ -112,7 +112,7 @@ class Finder:
             search = self._variants[job] = _search(space, self.constants)
         search.restart(limit)
         for layout in variants(search, result.layout):
-            if search.step(layout).time_s() < below_s:
+            if search.is_faster(layout, below_s):
                 found = self._estimate(job, layout)
                 # The search knows nothing of a tower that has devices of its own.
                 if not job.tower_devices or (

@@ -6,11 +6,8 @@ node stands for all of them, with the time of the fastest and the memory of the 
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice, tee
-
-from mypy_extensions import mypyc_attr
 
 from shardwise.costs.constants import Constants
 from shardwise.training.config import rules
@@ -19,11 +16,11 @@ from shardwise.training.config.layout import Layout
 from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.memory import GIB
 from shardwise.training.cost.step import StepTiming, step_for, with_overheads_s
-from shardwise.training.search import bounds
+from shardwise.training.search import bounds, split_bounds
 from shardwise.training.search.attempts import Attempt, AttemptSearch
 from shardwise.training.search.memory_limit import MemoryLimit
 from shardwise.training.search.partitioner import StagePartitioner
-from shardwise.training.search.queue import Node, best_first
+from shardwise.training.search.queue import ROUNDING, Node, best_first
 from shardwise.training.search.savings import Saving
 from shardwise.training.search.shardings import Group
 from shardwise.training.search.space import Space, pairing_of
@@ -36,7 +33,6 @@ def shape(layout: Layout) -> Hashable:
     return layout.tp, layout.pp, layout.cp, layout.ep, layout.etp, layout.micro_batch
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Search(AttemptSearch):
     def __init__(self, space: Space, constants: Constants, seq_len: int = 0) -> None:
         """Layers are priced at `seq_len`, if that is given. Until a `restart`, a layout need only fit."""
@@ -66,6 +62,11 @@ class Search(AttemptSearch):
         """A whole layout's step, as `estimate` prices it."""
         return step_for(self.cost_model, layout, self.costs(layout), self.state(layout))
 
+    def is_faster(self, layout: Layout, below_s: float) -> bool:
+        """Whether a whole layout's `step` takes less than that."""
+        step = self.step(layout)
+        return step.least_time_s() * ROUNDING < below_s and step.time_s() < below_s
+
     def _judged(self) -> Iterator[tuple[float, Layout]]:
         """What `best` chooses from, in the order that the search finds it."""
         for time_s, layout in self.fastest():
@@ -81,12 +82,10 @@ class Search(AttemptSearch):
         self, attempt: Attempt, partitioner: StagePartitioner, rest_s: float, unsplit: Layout
     ) -> Iterator[Node]:
         costs, group = partitioner.costs, attempt.group
-        # At the mean stage's pace, since fitting may move layers off the busiest.
-        rest_s += self._waited(unsplit) * costs.whole.work_s / unsplit.pp
         further = partial(self._states, partitioner, group, attempt.saving)
         for split in partitioner.splits(unsplit):
             layout = unsplit.but(stage_layers=split)
-            passes_s = bounds.pipeline_s(
+            passes_s = split_bounds.pipeline_s(
                 self.cost_model, partitioner.least_recompute(layout), costs, attempt.config.hiding
             )
             yield with_overheads_s(self.cost_model, passes_s + rest_s), layout, further
@@ -112,6 +111,8 @@ class Search(AttemptSearch):
 
     def _fitted_lean(self, leanest: StagePartitioner, saving: Saving, split: Layout) -> list[Layout]:
         """The ways to finish a layout if its graphs took no memory."""
+        if saving.graphs[-1] == split.cuda_graphs:
+            return leanest.fitted(split)
         lean = split.but(cuda_graphs=saving.graphs[-1])
         return [each.but(cuda_graphs=split.cuda_graphs) for each in leanest.fitted(lean)]
 
@@ -139,19 +140,19 @@ class Search(AttemptSearch):
     def _features(self, leanest: StagePartitioner, saving: Saving, split: Layout) -> Iterator[Node]:
         """Features, slower graphs and other dispatchers, unless it fits with the least recompute."""
         partitioner = self._like(leanest, split, leanest.costs)
-        plain = list(partitioner.fitted(split))
+        plain = partitioner.fitted(split)
         yield from (self._timing(partitioner, layout) for layout in plain)
         if partitioner.least_recompute(split) in plain:
             return
         job, pins, others = self.space.job, self.space.pins, list(self.space.alternatives(split, saving))
         if job.framework.takes_features:
             others += [each for own in (split, *others) for each in with_features(job, own, pins)]
-        elif others and self._fitted_lean(replace(leanest, state=partitioner.state), saving, split) == plain:
+        elif others and self._fitted_lean(leanest.but(state=partitioner.state), saving, split) == plain:
             return
         for layout in others:
             self.considered += 1
             own = self._like(leanest, layout, self.costs(layout))
-            least_s = bounds.pipeline_s(
+            least_s = split_bounds.pipeline_s(
                 self.cost_model,
                 own.least_recompute(layout),
                 own.costs,
@@ -161,7 +162,7 @@ class Search(AttemptSearch):
 
     def _like(self, leanest: StagePartitioner, layout: Layout, costs: LayerCosts) -> StagePartitioner:
         """A layout's own partitioner. It must recompute at least as much as the leanest."""
-        return replace(self.partitioner(layout, costs), least_recomputed=leanest.least_recomputed)
+        return self.partitioner(layout, costs, None, leanest.least_recomputed)
 
     def _fit(self, partitioner: StagePartitioner, split: Layout) -> Iterator[Node]:
         return (self._timing(partitioner, layout) for layout in partitioner.fitted(split))

@@ -11,12 +11,14 @@ from shardwise.models.kernels import Matmul
 from shardwise.models.operators import Split
 from shardwise.training.config.layout import NARROW, Layout
 from shardwise.training.cost.allocator import least_scale
+from shardwise.training.cost.cost import Cost, kept_bytes, redone_s
 from shardwise.training.cost.cost_model import CostModel
-from shardwise.training.cost.layers import Cost, LayerCosts, kept_bytes, redone_s
+from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.memory import GIB
 from shardwise.training.cost.state import ModelState, Rates, gradient_bytes_for
 from shardwise.training.cost.step import send_times_s, with_overheads_s
 from shardwise.training.cost.weights import weight_for
+from shardwise.training.pipeline.filling import least_filled_s
 
 
 def tokenwise_s(cost_model: CostModel, precision: str, frozen: bool = False) -> float:
@@ -72,11 +74,12 @@ def shared_time_s(cost_model: CostModel, layout: Layout, micro_batch_s: float) -
     return with_overheads_s(cost_model, count * micro_batch_s)
 
 
-class Hiding(NamedTuple):
+class Hiding:
     """How much of the experts' traffic a schedule may hide, in each of the two ways. None has both."""
 
-    v_share: float = 0  # of what fits beside the other pass, under DualPipeV
-    paired_share: float = 0  # of `Cost.hidden_s`, under ep_overlap
+    def __init__(self, v_share: float = 0.0, paired_share: float = 0.0) -> None:
+        self.v_share = v_share  # of what fits beside the other pass, under DualPipeV
+        self.paired_share = paired_share  # of `Cost.hidden_s`, under ep_overlap
 
 
 def work_s(cost: Cost, hiding: Hiding, recompute: str = "none") -> float:
@@ -174,12 +177,12 @@ def _lasting_bytes(
     return least_scale(cost_model.constants) * state_bytes
 
 
-class Work(NamedTuple):
+class Work:
     """The `work_s` of one micro-batch in each part of a model."""
 
-    kinds_s: list[float]
-    last_s: float
-    whole_s: float
+    def __init__(self, kinds_s: list[float], last_s: float, whole_s: float) -> None:
+        self.kinds_s, self.last_s, self.whole_s = kinds_s, last_s, whole_s
+        self.lightest_s = min(kinds_s)
 
 
 def work_of(costs: LayerCosts, hiding: Hiding, recompute: str = "none", offloads: bool = False) -> Work:
@@ -202,7 +205,7 @@ def busiest_stage_s(costs: LayerCosts, work: Work, pp: int) -> float:
     for kind, count in enumerate(costs.counts):
         if pp < count < layers:  # some stage must hold several of this kind
             bound_s = max(bound_s, _dealt_s(count, work.kinds_s[kind], work.last_s, pp))
-    return max(bound_s, _dealt_s(layers, min(work.kinds_s), work.last_s, pp))
+    return max(bound_s, _dealt_s(layers, work.lightest_s, work.last_s, pp))
 
 
 def _dealt_s(layers: int, layer_s: float, last_s: float, pp: int) -> float:
@@ -221,6 +224,27 @@ def filling_s(costs: LayerCosts, splits_backward: bool, paired_share: float) -> 
         )
         least_s = min(least_s, own_s)
     return least_s
+
+
+def filled_s(costs: LayerCosts, work: Work, pp: int, count: int, chunked: bool) -> float:
+    """For a schedule that neither splits nor pairs its passes. It may be `chunked`, with vpp above 1."""
+    if pp == 1:
+        return 0.0
+    layer_s, tower_s = work.lightest_s, costs.tower.work_s if costs.tower else 0.0
+    return least_filled_s(pp, count, chunked, len(costs.kind_of), layer_s, tower_s, work.last_s)
+
+
+class Waits:
+    """What unequal lengths add to the bubble, in micro-batches of the busiest stage.
+
+    It is `plain` with one chunk a stage, and nears `chunked` with many.
+    """
+
+    def __init__(self, plain: float = 0.0, chunked: float = 0.0) -> None:
+        self._plain, self._chunked, self.least = plain, chunked, min(plain, chunked)
+
+    def at(self, vpp: int) -> float:
+        return self._chunked + (self._plain - self._chunked) / vpp
 
 
 def ramp_s(layer_s: float, pp: int) -> float:
@@ -272,27 +296,13 @@ def update_s(cost_model: CostModel, layout: Layout, costs: LayerCosts, state: Mo
     return (dense * state.dense.update_s + expert * state.expert.update_s + gather_s) / layout.pp
 
 
+def state_traffic_s(costs: LayerCosts, state: ModelState) -> float:
+    """All stages' gathers and reductions in a pipeline's step, before any is hidden."""
+    dense, expert = costs.whole.dense_parameters - costs.shared_parameters, costs.whole.expert_parameters
+    one, other = state.dense, state.expert
+    return dense * (one.gather_s + one.reduce_s) + expert * (other.gather_s + other.reduce_s)
+
+
 def sends_s(cost_model: CostModel, layout: Layout, costs: LayerCosts) -> float:
     """What every stage loses, for one micro-batch, to sending one chunk's results."""
     return 2 * send_times_s(cost_model, layout, costs)[0]
-
-
-def pipeline_s(cost_model: CostModel, layout: Layout, costs: LayerCosts, hiding: Hiding) -> float:
-    """A lower bound for one split of layers: a stage's work on all micro-batches, plus its fill and drain."""
-    split, count = layout.stage_layers, cost_model.job.micro_batches(layout)
-    chunk_s = costs.by_chunk("work_s", split)
-    if layout.recompute != "none" or layout.activation_offload:
-        chunk_s = [work + redone for work, redone in zip(chunk_s, costs.recompute_s(layout), strict=True)]
-    if share := hiding.paired_share:
-        hidden_s = costs.by_chunk("hidden_s", split)
-        chunk_s = [work - share * hidden for work, hidden in zip(chunk_s, hidden_s, strict=True)]
-    passing_s = chunk_s
-    if layout.splits_backward:
-        passing_s = [0.0] * layout.pp if hiding.paired_share else costs.by_chunk("forward_s", split)
-    if share := hiding.v_share:
-        chunk_s = [work - share * ep for work, ep in zip(chunk_s, costs.by_chunk("ep_s", split), strict=True)]
-    longest_s = wait_s = 0.0
-    for busy_s, pass_s in zip(layout.by_stage(chunk_s), passing_s, strict=False):
-        longest_s = max(longest_s, wait_s + count * busy_s)
-        wait_s += pass_s
-    return longest_s

@@ -7,19 +7,15 @@ a huge one is a floor under them all. It is without recompute or offload, and un
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 from operator import le
 from typing import Any, NamedTuple
-
-from mypy_extensions import mypyc_attr
 
 from shardwise.costs.constants import Constants
 from shardwise.models.operators import Split
 from shardwise.training.config import rules
 from shardwise.training.config.layout import DEFAULTS, Layout, settings_of
 from shardwise.training.config.memo import Scope
-from shardwise.training.cost.blocks import joined
 from shardwise.training.cost.branches import ROUTED, own_split
 from shardwise.training.cost.cost_model import split_of
 from shardwise.training.cost.layers import LayerCosts
@@ -28,9 +24,10 @@ from shardwise.training.cost.step import paired_share
 from shardwise.training.prices import prices_for
 from shardwise.training.search import bounds
 from shardwise.training.search.bounds import Hiding
+from shardwise.training.search.checker import Option
 from shardwise.training.search.queue import Kept, Node
 from shardwise.training.search.savings import GRAPH_MODES
-from shardwise.training.search.space import EXPERTS, Option, Pairing, Space
+from shardwise.training.search.space import EXPERTS, Pairing, Space
 
 HUGE = 2**20  # sequences on each device, in a micro-batch whose kernels fill all their tiles
 _SLACK = 0.999  # for the fixed costs that are left even then
@@ -40,25 +37,14 @@ _ROUTING = Scope(plus=ROUTED.names, less=("dispatcher", "cuda_graphs"))
 Chosen = tuple[tuple[str, Any], ...]  # an `Option` that can be hashed
 
 
-class _Experts(NamedTuple):
-    """A way to divide the experts, and to send them their tokens."""
-
-    settings: Chosen
-    in_a_v: bool  # this and the next: whether DualPipeV can hide their traffic, and ep_overlap
-    overlaps: bool
-
-
 class Outline(NamedTuple):
     """What is known of a parallel config before its micro-batch is chosen."""
 
     experts: Option
     sizes: Sequence[int]  # the micro-batches that are worth trying, smallest first
-    work_s: float  # this and the next: floors under a sequence's passes, and the experts' traffic in them
-    traffic_s: float
-    layer_s: float  # and under its passes through the mean layer
+    layer_s: float  # a floor under a sequence's passes through the mean layer
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class ConfigSearch(ABC):
     """Layers are priced at `seq_len`, if that is given."""
 
@@ -66,7 +52,9 @@ class ConfigSearch(ABC):
         job = replace(space.job, seq_len=seq_len) if seq_len else space.job
         self.space = space
         self.cost_model, self.layer_model, self._costs, self.state = prices_for(job, constants)
-        self._experts = EXPERTS.memoize(self._expert_choices)
+        self._experts = EXPERTS.memoize(
+            lambda config: tuple(tuple(each.items()) for each in space.expert_options(config))
+        )
         self._undominated = _ROUTING.memoize(self._undominated_choices)
         self._routed_s = _ROUTING.memoize(self._routed_times_s)
         self._hideable = 1 - constants.overlap_cost
@@ -87,8 +75,8 @@ class ConfigSearch(ABC):
         return self._costs(layout)
 
     @abstractmethod
-    def _micro_batches(self, outline: Outline, config: Layout) -> Iterator[Node]:
-        """The step after the experts, which is the first to depend on memory."""
+    def _grids(self, outline: Outline, config: Layout) -> Iterator[Node]:
+        """The step after the experts."""
 
     def _allows_v(self, config: Layout) -> bool:
         return self._may_be_v and (config.cp == 1 or self.space.job.framework.dualpipev_cp)
@@ -110,7 +98,7 @@ class ConfigSearch(ABC):
         token_s = bounds.tokenwise_s(self.cost_model, pins.get("precision", "bf16"), frozen)
         for layout in self.space.layer_splits():
             config = next(self.space.micro_batches(layout), None)
-            if config and self.space.expert_options(config):
+            if config:
                 tokenwise_s = token_s * self.cost_model.job.seq_len / (config.cp * config.tp)
                 huge = with_huge_micro_batch(config)
                 layers_s = _SLACK * self.layer_model.mixing_s(huge) / huge.micro_batch + tokenwise_s
@@ -123,30 +111,32 @@ class ConfigSearch(ABC):
     def _expert_configs(self, layer_s: float, config: Layout) -> Iterator[Node]:
         """Most of these are never taken from the queue, so the next step makes their layouts."""
         job, huge = self.cost_model.job, with_huge_micro_batch(config)
-        if not (sizes := self._worthwhile_sizes(config)):
+        if not (self.space.expert_options(config) and (sizes := self._worthwhile_sizes(config))):
             return
         each = _SLACK / huge.micro_batch
         if not job.model.moe:
             graphed = huge.but(cuda_graphs=self.space.graph_modes(config)[0])
             work_s = each * self.layer_model.unrouted_s(graphed)
             for option in self.space.expert_options(config):
-                outline = Outline(option, sizes, work_s, 0, layer_s)
-                yield self._shared_s(config, work_s), config, partial(self._micro_batches, outline)
+                outline = Outline(option, sizes, layer_s)
+                yield self._shared_s(config, work_s), config, Kept(self._grids, outline)
             return
         smallest, largest = own_split(split_of(job, config)), own_split(split_of(job, huge))
         choices = self._undominated(config, self._experts(config), smallest, largest)
-        fastest = min((dict(each.settings)["cuda_graphs"] for each in choices), key=GRAPH_MODES.index)
+        fastest = min((dict(each)["cuda_graphs"] for each in choices), key=GRAPH_MODES.index)
         unrouted_s = self.layer_model.unrouted_s(huge.but(cuda_graphs=fastest))
         v_share = self._hideable if self._allows_v(config) else 0
         paired = self._hideable * self._hiding(config, "ep_overlap").paired_share
-        for settings, in_a_v, overlaps in choices:
+        for settings in choices:
             routed_s, traffic_s = self._routed_s(config, settings, largest)
-            outline = Outline(
-                dict(settings), sizes, each * (unrouted_s + routed_s), each * traffic_s, layer_s
+            outline = Outline(dict(settings), sizes, layer_s)
+            layout = config.but(**outline.experts)
+            share = v_share if v_share and job.overlaps_routing(layout) else 0.0
+            share = max(share, paired if self.space.may_overlap(layout) else 0.0)
+            least_s = self._shared_s(
+                config, each * bounds.unhidden_s(unrouted_s + routed_s, traffic_s, share)
             )
-            share = max(v_share if in_a_v else 0, paired if overlaps else 0)
-            least_s = self._shared_s(config, bounds.unhidden_s(outline.work_s, outline.traffic_s, share))
-            yield least_s, config, partial(self._micro_batches, outline)
+            yield least_s, config, Kept(self._grids, outline)
 
     def _worthwhile_sizes(self, config: Layout) -> list[int]:
         """The micro-batches, but for those at which tp_overlap would be better in every respect.
@@ -167,27 +157,17 @@ class ConfigSearch(ABC):
 
         return sizes if is_better_without(sizes[-1]) else list(takewhile(is_better_without, sizes))
 
-    def _expert_choices(self, config: Layout) -> tuple[_Experts, ...]:
-        job, options = self.space.job, self.space.expert_options(config)
-        layouts = (config.but(**each) for each in options)
-        return tuple(
-            _Experts(tuple(option.items()), job.overlaps_routing(layout), self.space.may_overlap(layout))
-            for option, layout in zip(options, layouts, strict=True)
-        )
-
-    def _undominated_choices(
-        self, config: Layout, choices: Sequence[_Experts], *splits: Split
-    ) -> list[_Experts]:
+    def _undominated_choices(self, config: Layout, choices: Sequence[Chosen], *splits: Split) -> list[Chosen]:
         """A dispatcher that is never faster than another is left for where that one does not fit.
 
         The `splits` are of the smallest micro-batch and of a huge one. A dispatcher that can dominate has a
         time that is linear in the tokens, and the all-to-all's is concave, so the order holds between them.
         """
         moe = self.space.job.model.moe
-        rivals: dict[tuple[int, int], list[tuple[list[float], _Experts]]] = {}
+        rivals: dict[tuple[int, int], list[tuple[list[float], Chosen]]] = {}
         assert moe
         for experts in choices:
-            layout = config.but(**dict(experts.settings))
+            layout = config.but(**dict(experts))
             # The all-to-all also sorts the tokens twice.
             cost_vector: list[float] = [
                 layout.dispatcher == "alltoall",
@@ -195,7 +175,8 @@ class ConfigSearch(ABC):
             ]
             for split in splits:
                 own = split._replace(ep=layout.ep, etp=layout.etp)
-                cost_vector += routing_cost(self.cost_model, layout, own, moe).sums()
+                routing = routing_cost(self.cost_model, layout, own, moe)
+                cost_vector += routing.forward_s, routing.backward_s
             others = rivals.setdefault((layout.ep, layout.etp), [])
             if not any(all(map(le, other, cost_vector)) for other, _ in others):
                 others[:] = [each for each in others if not all(map(le, cost_vector, each[0]))]
@@ -204,13 +185,11 @@ class ConfigSearch(ABC):
 
     def _routed_times_s(self, config: Layout, experts: Chosen, split: Split) -> tuple[float, float]:
         """Lower bounds on what all routed experts take with their traffic, and on that traffic."""
-        layout, constants = config.but(**dict(experts)), self.cost_model.constants
+        layout = config.but(**dict(experts))
         split, work_s, traffic_s = split._replace(ep=layout.ep, etp=layout.etp), 0.0, 0.0
         for count, part, routing in self.layer_model.routed(layout, split):
-            block = joined(layout, (), [part._replace(freeable=[])], routing)
-            launches = block.forward_launches + block.backward_launches
-            work_s += count * (block.work_s + constants.launch_gap * constants.launch_s * launches)
-            traffic_s += count * block.ep_s
+            work_s += count * (part.sums.work_s + routing.work_s)
+            traffic_s += count * routing.ep_s
         return work_s, traffic_s
 
 

@@ -44,8 +44,8 @@ def why_empty(space: Space) -> str | None:
                     for saving in space.savings(sharded)
                 ):
                     return None
-    if space.refusals:
-        return space.refusals[max(space.refusals)]
+    if refusals := space.checker.refusals:
+        return refusals[max(refusals)]
     job, pins = space.job, space.pins
     given = ", ".join(
         f"{name} {pins.get(name)}"

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from shardwise.training.config.job import Job
 from shardwise.training.cost.allocator import Allocator
-from shardwise.training.cost.layers import LayerCosts, kept_bytes
+from shardwise.training.cost.cost import Cost, kept_bytes
+from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.peak_points import recomputed_bytes
 from shardwise.training.cost.state import ModelState, Rates
 from shardwise.training.search.memory_limit import Tolls
@@ -28,7 +29,7 @@ class Activations(NamedTuple):
     paired: float = 0  # what ep_overlap adds to that
     head: float = 0  # what the stage with the head has more
     sent: float = 0  # what a layer is sure to offload
-    kinds: Sequence[tuple[float, float]] = ()  # the first two, for each kind
+    kinds: tuple[tuple[float, float], ...] = ()  # the first two, for each kind
 
 
 def activations(job: Job, costs: LayerCosts, main: Sequence[int], recompute: str) -> Activations:
@@ -39,7 +40,7 @@ def activations(job: Job, costs: LayerCosts, main: Sequence[int], recompute: str
     elif costs.offloads:
         sent = min(getattr(costs.offloads[kind], recompute).host_bytes for kind in main)
     sizes = min([layer[kind] for kind in main]), min([kept[kind] for kind in main]), min(layer), min(kept)
-    kinds = list(zip(layer, kept, strict=True))
+    kinds = tuple([(size, kept[kind]) for kind, size in enumerate(layer)])
     if not _is_buffered(job):
         return Activations(*sizes, sent=sent, kinds=kinds)
     working = recomputed_bytes(recompute, costs) + max([0, *(each.working_bytes for each in costs.offloads)])
@@ -91,44 +92,42 @@ def room(
     )
 
 
-class Budget(NamedTuple):
+class Budget:
     """The `Room` under one parallel config."""
 
-    free_bytes: float
-    layer_bytes: float = 0  # the state of a layer of a main kind
-    layers_bytes: float = 0  # that of all the layers
-    first_bytes: float = 0  # this and the next: that of the embedding, and of the head
-    last_bytes: float = 0
-    shared_bytes: float = 0  # counted in both
-    loss_bytes: float = 0  # the most that the loss holds, less what backward holds in its place
-    working_share: float = 0
-    tower_bytes: float = 0  # what a vision tower on the first stage keeps of one micro-batch
+    def __init__(self, free_bytes: float, layer_bytes: float) -> None:
+        self.free_bytes = free_bytes
+        self.layer_bytes = layer_bytes  # the state of a layer of a main kind
+        self.layers_bytes = 0.0  # that of all the layers
+        self.first_bytes = self.last_bytes = 0.0  # that of the embedding, and of the head
+        self.shared_bytes = 0.0  # counted in both
+        self.loss_bytes = 0.0  # the most that the loss holds, less what backward holds in its place
+        self.working_share = 0.0
+        self.tower_bytes = 0.0  # what a vision tower on the first stage keeps of one micro-batch
 
 
 UNBOUNDED = Budget(free_bytes=2**20, layer_bytes=1)  # for layers that keep nothing
 
 
 def budget(room: Room, costs: LayerCosts, main: Sequence[int]) -> Budget:
-    free_bytes, dense, expert, working, is_buffered = room
+    free_bytes, _, _, working, is_buffered = room
     fixed_bytes, loss_bytes = costs.scratch_bytes, 0.0
     if is_buffered:
         fixed_bytes += costs.weight_grad_bytes
         loss_bytes = costs.logit_bytes + costs.loss_bytes - costs.scratch_bytes
-    whole, first, last, *kinds = [
-        each.dense_parameters * dense + each.expert_parameters * expert
-        for each in (costs.whole, costs.first, costs.last, *costs.kinds)
-    ]
-    return Budget(
-        free_bytes - working * fixed_bytes,
-        min([kinds[kind] for kind in main]),
-        whole - first - last,
-        first,
-        last,
-        costs.shared_parameters * dense,
-        working * loss_bytes,
-        working,
-        costs.tower.kept_bytes if costs.tower else 0,
+    own = Budget(
+        free_bytes - working * fixed_bytes, min([_state_bytes(room, costs.kinds[kind]) for kind in main])
     )
+    own.first_bytes, own.last_bytes = _state_bytes(room, costs.first), _state_bytes(room, costs.last)
+    own.layers_bytes = _state_bytes(room, costs.whole) - own.first_bytes - own.last_bytes
+    own.shared_bytes = costs.shared_parameters * room.dense_bytes
+    own.loss_bytes, own.working_share = working * loss_bytes, working
+    own.tower_bytes = costs.tower.kept_bytes if costs.tower else 0.0
+    return own
+
+
+def _state_bytes(room: Room, cost: Cost) -> float:
+    return cost.dense_parameters * room.dense_bytes + cost.expert_parameters * room.expert_bytes
 
 
 def _is_buffered(job: Job) -> bool:

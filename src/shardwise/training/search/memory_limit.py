@@ -5,10 +5,9 @@ The deviation depends on what a stage's memory is made of, and so each stage has
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from shardwise.costs.constants import Constants
 from shardwise.costs.site import MEMORY_FACTORS, Shares, Uncertainty
@@ -18,7 +17,7 @@ from shardwise.training.cost.memory import GIB, StageMemory
 EVEN_CHANCE = 0.5  # that of a layout which needs just what the device has
 _WHOLE = ("memory", "cache", "runtime")  # the factors whose shares add up to 1
 _USUAL_SHARES = {"memory": 0.94, "cache": 0.02, "runtime": 0.04}
-_ROUNDING = 1e-12  # so that a layout is within the limit that its own chance sets
+_ROUNDING: Final = 1e-12  # so that a layout is within the limit that its own chance sets
 _WIDEST_MARGIN = 50  # as a logarithm; it keeps the bounds finite
 
 
@@ -32,6 +31,24 @@ class Tolls(NamedTuple):
     room_bytes: float
 
 
+class _Spread:
+    """`Uncertainty.sigma` for a list of the shares of `MEMORY_FACTORS`, which is ten times as quick."""
+
+    def __init__(self, uncertainty: Uncertainty) -> None:
+        self._least_sigma = uncertainty.least_sigma
+        self._terms: list[tuple[int, int, float]] = [
+            (MEMORY_FACTORS.index(one), MEMORY_FACTORS.index(other), value)
+            for one, other, value in uncertainty.covariance
+            if one in MEMORY_FACTORS and other in MEMORY_FACTORS
+        ]
+
+    def sigma(self, shares: list[float]) -> float:
+        variance = 0.0
+        for one, other, value in self._terms:
+            variance += shares[one] * shares[other] * value
+        return max(math.sqrt(max(0.0, variance)), self._least_sigma)
+
+
 @dataclass(frozen=True)
 class MemoryLimit:
     """`MemoryLimit(size)` admits whatever needs no more than that."""
@@ -41,28 +58,26 @@ class MemoryLimit:
     deviations: float = 0  # negative for a chance below a half
     uncertainty: Uncertainty = field(default_factory=Uncertainty)
     least_margin: float = 0  # a lower bound on any stage's deviations * sigma
+    ceiling_bytes: float = field(init=False, compare=False)  # no stage may need more, whatever it holds
+    _spread: "_Spread" = field(init=False, compare=False)
 
-    @property
-    def ceiling_bytes(self) -> float:
-        """No stage may need more than this, whatever it holds. The search's bounds use it."""
-        return self._room_bytes(self.least_margin)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ceiling_bytes", self._room_bytes(self.least_margin))
+        object.__setattr__(self, "_spread", _Spread(self.uncertainty))
 
     def room_bytes(self, allocator: Allocator, stage: StageMemory) -> float:
         """The most that a stage of this make-up may need."""
-        sigma = self.uncertainty.sigma(allocator.needed_shares(stage)) if self.deviations else 0
+        sigma = self._spread.sigma(allocator.needed_share_list(stage)) if self.deviations else 0.0
         return self._room_bytes(max(self.least_margin, self.deviations * sigma))
 
     def admits(self, allocator: Allocator, stage: StageMemory) -> bool:
         return self.admits_all(allocator, [stage])
 
-    def admits_all(self, allocator: Allocator, stages: Iterable[StageMemory]) -> bool:
-        """A stage's own margin is slow to work out, so all are first held to the ceiling."""
-        ceiling_bytes, needs = self.ceiling_bytes, []
-        for stage in stages:
-            if (needed_bytes := allocator.needed_bytes(stage)) > ceiling_bytes:
-                return False
-            needs.append((needed_bytes, stage))
-        return all(needed_bytes <= self.room_bytes(allocator, stage) for needed_bytes, stage in needs)
+    def admits_all(self, allocator: Allocator, stages: list[StageMemory]) -> bool:
+        """A stage's own margin is slower to work out, so all are first held to the ceiling."""
+        return all(allocator.needed_bytes(stage) <= self.ceiling_bytes for stage in stages) and all(
+            allocator.needed_bytes(stage) <= self.room_bytes(allocator, stage) for stage in stages
+        )
 
     def tolls(self, constants: Constants, transient_share: float | None = None) -> Tolls:
         """With a `transient_share`, they are closest to the truth for a stage of that make-up.

@@ -42,6 +42,7 @@ class Family(NamedTuple):
     leans: list[Lean]
     floor: Activations  # no more than any of them keeps, or offloads
     redone: tuple[int, int]  # the fewest and the most layers of a stage that they recompute in full
+    quickest_first: list[Lean]
 
 
 Ways = list[tuple[Group, list[Family]]]  # each group of shardings, with the savings that may go with it
@@ -66,6 +67,10 @@ class MemoryOptions:
         self._families = _LEAN.memoize(self._lean_families)
         self._kept = _KEPT.memoize(self._kept_and_redone)
         self._overlapping = _OVERLAPPING.memoize(self._may_overlap)
+
+    def share(self, other: "MemoryOptions") -> None:
+        """Reuse what savings keep, from a cluster where the layers cost the same."""
+        self._families, self._kept = other._families, other._kept
 
     def restart(self, left_out: tuple[str, ...], plain: bool) -> None:
         """From now on, give none with a switch that is `left_out`, and only savers unless `plain`."""
@@ -117,9 +122,17 @@ class MemoryOptions:
                 continue
             layout = grid.but(**saving.option, **_LEANEST)
             key = index if layout.recompute == "full" else saving.offloaded
-            families.setdefault((key, self.redone(layout)), []).append(Lean(saving, *self._kept(layout)))
+            fewest, most = self.redone(layout)
+            if saving.offloaded and self._space.job.framework.offload_replaces_recompute:
+                fewest = 0  # its layers recompute only their MLPs, which is not priced yet
+            families.setdefault((key, (fewest, most)), []).append(Lean(saving, *self._kept(layout)))
         return [
-            Family(own, memory_bounds.least([each.kept for each in own]), redone)
+            Family(
+                own,
+                memory_bounds.least([each.kept for each in own]),
+                redone,
+                sorted(own, key=lambda each: each.selective_s),
+            )
             for (_, redone), own in families.items()
         ]
 

@@ -1,10 +1,10 @@
 """Finishing a layout: the split of its layers, and how many of them it recomputes, so that it fits."""
 
-from bisect import bisect_left
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import permutations
 
+from shardwise.training.config.chunks import by_stage
 from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.config.stages import default_split, split_fault, stated_splits
@@ -23,18 +23,45 @@ _FEW_CHUNKS, _FEW_LAYERS = 4, 32
 _POLISHED_CHUNKS = 8  # with more, there are too many moves to try, and each matters less
 
 
-@dataclass(frozen=True, slots=True)
 class StagePartitioner:
     """Divides the layers among stages, for the layouts that share one parallel config and one sharding."""
 
-    cost_model: CostModel
-    costs: LayerCosts
-    state: ModelState
-    allocator: Allocator
-    limit: MemoryLimit
-    pinned_split: tuple[int, ...] | None
-    pinned_recompute: bool = False  # whether the user pinned the number of recomputed layers
-    least_recomputed: int = 1  # a lower bound on the layers that some stage recomputes, if any does
+    def __init__(
+        self,
+        cost_model: CostModel,
+        costs: LayerCosts,
+        state: ModelState,
+        allocator: Allocator,
+        limit: MemoryLimit,
+        pinned_split: tuple[int, ...],
+        pinned_recompute: bool,
+        least_recomputed: int,
+    ) -> None:
+        self.cost_model, self.costs, self.state = cost_model, costs, state
+        self.allocator, self.limit, self.pinned_split = allocator, limit, pinned_split
+        self.pinned_recompute = pinned_recompute  # whether the user pinned the number of recomputed layers
+        self.least_recomputed = (
+            least_recomputed  # a lower bound on the layers that some stage recomputes, if any does
+        )
+
+    def but(
+        self,
+        state: ModelState | None = None,
+        limit: MemoryLimit | None = None,
+        pinned_split: tuple[int, ...] = (),
+        least_recomputed: int = 0,
+    ) -> "StagePartitioner":
+        """A copy with these changes."""
+        return StagePartitioner(
+            self.cost_model,
+            self.costs,
+            state or self.state,
+            self.allocator,
+            limit or self.limit,
+            pinned_split or self.pinned_split,
+            self.pinned_recompute,
+            least_recomputed or self.least_recomputed,
+        )
 
     def splits(self, layout: Layout) -> list[tuple[int, ...]]:
         """The framework's own split, and those that balance time with and without the recompute."""
@@ -48,8 +75,8 @@ class StagePartitioner:
             if layout.pp * layout.vpp <= _FEW_CHUNKS and len(self.costs.kind_of) <= _FEW_LAYERS and splits[1]:
                 splits += [moved.stage_layers for moved in _moves(layout.but(stage_layers=splits[1]))]
         job = self.cost_model.job
-        stated = (each for split in splits if split for each in stated_splits(job, layout.pp, split))
-        whole = (split for split in dict.fromkeys(stated) if 0 not in split[1:-1])
+        stated = [each for split in splits if split for each in stated_splits(job, layout.pp, split)]
+        whole = [split for split in dict.fromkeys(stated) if 0 not in split[1:-1]]
         return [split for split in whole if sum(split[: layout.vpp]) >= job.lead_layers]
 
     def most_in_a_chunk(self, layout: Layout) -> int:
@@ -57,19 +84,25 @@ class StagePartitioner:
         layers = len(self.costs.kind_of)
         return layers if self.pinned_split else 2 * -(-layers // (layout.pp * layout.vpp))
 
-    def fitted(self, layout: Layout) -> Iterator[Layout]:
+    def fitted(self, layout: Layout) -> list[Layout]:
         """The layout with the least recompute that fits; and with less, if moving layers makes room."""
         options = max(layout.stage_layers) if self.may_recompute_some(layout) else 1
-
-        def option(index: int) -> Layout:
-            return layout.but(recompute_layers=(index + 1) * layout.vpp) if index < options - 1 else layout
-
-        fewest = min(self._least_in_a_chunk(layout), options) - 1
-        least = bisect_left(range(options), True, fewest, key=lambda index: self.fits(option(index)))
-        if least < options:
-            yield option(least)
-        if least > fewest and self.may_move(layout) and (moved := self.shifted(option(least - 1))):
-            yield moved
+        low, high = min(self._least_in_a_chunk(layout), options) - 1, options
+        found: list[Layout] = []
+        missed: tuple[Layout, list[StageMemory]] | None = None  # with the most recompute that does not fit
+        while low < high:
+            middle = (low + high) // 2
+            option = (
+                layout.but(recompute_layers=(middle + 1) * layout.vpp) if middle < options - 1 else layout
+            )
+            stages = self._memory(option)
+            if self.limit.admits_all(self.allocator, stages):
+                high, found = middle, [option]
+            else:
+                low, missed = middle + 1, (option, stages)
+        if missed and self.may_move(layout) and (moved := self._shifted(missed[0], missed[1])):
+            found.append(moved)
+        return found
 
     def polished(self, layout: Layout) -> tuple[float, Layout]:
         """The step time and the layout, after moving one layer at a time while the replay gets shorter."""
@@ -100,40 +133,40 @@ class StagePartitioner:
         return -(-self.least_recomputed // layout.vpp)
 
     def fits(self, layout: Layout) -> bool:
-        return self.limit.admits_all(
-            self.allocator, stage_memory(self.cost_model, layout, self.costs, self.state)
-        )
+        return self.limit.admits_all(self.allocator, self._memory(layout))
 
     def needed_bytes(self, layout: Layout) -> float:
-        return max(
-            map(self.allocator.needed_bytes, stage_memory(self.cost_model, layout, self.costs, self.state))
-        )
+        return max([self.allocator.needed_bytes(stage) for stage in self._memory(layout)])
+
+    def _memory(self, layout: Layout) -> list[StageMemory]:
+        return stage_memory(self.cost_model, layout, self.costs, self.state)
 
     def shifted(self, layout: Layout) -> Layout | None:
         """The layout with layers moved from stages that overflow to those with room, if that makes it fit."""
-        limits = [float(len(self.costs.kind_of))] * layout.pp
-        for attempt in range(_SHIFT_TRIES + 1):
-            stages = list(stage_memory(self.cost_model, layout, self.costs, self.state))
-            if self.limit.admits_all(self.allocator, stages):
-                return layout
-            held = layout.by_stage(layout.stage_layers)
-            limits = list(map(min, limits, map(self._layers_that_fit, stages, held)))
-            split = self._balance(layout, limits) if attempt < _SHIFT_TRIES else None
+        stages = self._memory(layout)
+        return layout if self.limit.admits_all(self.allocator, stages) else self._shifted(layout, stages)
+
+    def _shifted(self, layout: Layout, stages: list[StageMemory]) -> Layout | None:
+        """How many layers a stage could hold is judged by the most common layer, and then checked."""
+        limits, layer = [float(len(self.costs.kind_of))] * layout.pp, self.costs.commonest
+        layer_bytes: float = self.state.bytes_for(layer.dense_parameters, layer.expert_parameters)
+        for _ in range(_SHIFT_TRIES):
+            for at, layers in enumerate(by_stage(list(layout.stage_layers), layout)):
+                stage = stages[at]
+                spare_bytes = self.limit.room_bytes(self.allocator, stage) - self.allocator.needed_bytes(
+                    stage
+                )
+                more = math.floor(spare_bytes / (layer_bytes + stage.activations / max(1.0, layers)))
+                limits[at] = min(limits[at], layers + more)
+            split = self._balance(layout, limits)
             if not (stated := stated_splits(self.cost_model.job, layout.pp, split) if split else []):
                 break
             options = [layout.but(stage_layers=each) for each in stated]
             layout = min(options, key=self.needed_bytes) if len(options) > 1 else options[0]
+            stages = self._memory(layout)
+            if self.limit.admits_all(self.allocator, stages):
+                return layout
         return None
-
-    def _layers_that_fit(self, stage: StageMemory, layers: float) -> float:
-        """How many layers the stage could hold, judged by the most common layer.
-
-        `shifted` checks the guess.
-        """
-        layer = self.costs.commonest
-        layer_bytes = self.state.bytes_for(layer.dense_parameters, layer.expert_parameters)
-        spare_bytes = self.limit.room_bytes(self.allocator, stage) - self.allocator.needed_bytes(stage)
-        return layers + spare_bytes // (layer_bytes + stage.activations / max(1, layers))
 
     def _balance(self, layout: Layout, limits: Sequence[float] = ()) -> tuple[int, ...] | None:
         """A split that balances time.
@@ -163,9 +196,11 @@ def keeps_chunks_level(job: Job, costs: LayerCosts, chunks: int, layer_s: float)
     layers = len(costs.kind_of)
     if (chunks <= _FEW_CHUNKS and layers <= _FEW_LAYERS) or job.lead_layers > _FEW_CHUNKS:
         return False
-    rounding_s = max([kind.work_s for kind in costs.kinds]) / 16  # that of `LayerCosts.weights`
+    slowest_s = 0.0
+    for kind in costs.kinds:
+        slowest_s = max(slowest_s, kind.work_s)
     evenly = job.framework.stage_split in ("even", "with_embedding_and_head")
-    return evenly and costs.first.work_s + rounding_s <= layer_s
+    return evenly and costs.first.work_s + slowest_s / 16 <= layer_s  # `LayerCosts.weights` rounds by that
 
 
 def _neighbours(layout: Layout) -> list[Layout]:

@@ -10,6 +10,7 @@ import heapq
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Final
 
 from shardwise.training.config.layout import Layout
 
@@ -17,7 +18,9 @@ from shardwise.training.config.layout import Layout
 Node = tuple[float, Layout, "Expand | None"]
 Expand = Callable[[Layout], Iterator[Node]]
 
-_ROUNDING = 1 - 1e-9  # keeps rounding from lifting a bound above the real time, which would reorder ties
+ROUNDING: Final = (
+    1 - 1e-9
+)  # keeps rounding from lifting a bound above the real time, which would reorder ties
 
 
 @contextmanager
@@ -65,7 +68,7 @@ def best_first(
             continue
         for index, (child_s, child, further) in enumerate(node.step(node.layout)):
             if child_s < below_s:
-                child_s = max(node.bound_s, child_s * _ROUNDING) if further else child_s
+                child_s = max(node.bound_s, child_s * ROUNDING) if further else child_s
                 heapq.heappush(queue, _Queued(child_s, node.path + chr(index), child, further))
 
 

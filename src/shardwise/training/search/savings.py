@@ -8,6 +8,8 @@ from shardwise.training.config.layout import CudaGraphs, Layout, OffloadModule
 from shardwise.training.config.recompute import recompute_ladder
 
 GRAPH_MODES: tuple[CudaGraphs, ...] = ("full", "partial", "none")  # none is faster than an earlier one
+OFFLOAD_SETTINGS = ("activation_offload", "offload_modules", "offload_layers")
+SAVING_SETTINGS = ("recompute", "recompute_layers", "recompute_modules", *OFFLOAD_SETTINGS)
 _EVERYTHING = frozenset(("layers",))
 _Modules = tuple[OffloadModule, ...]
 _IN_EXPERTS: _Modules = ("expert_fc1", "moe_act")

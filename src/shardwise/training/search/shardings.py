@@ -10,8 +10,9 @@ from shardwise.training.cost.allocator import allocator_for
 from shardwise.training.cost.cost_model import CostModel
 from shardwise.training.cost.state import ModelState
 from shardwise.training.search import bounds, memory_bounds
+from shardwise.training.search.checker import Option
 from shardwise.training.search.memory_limit import MemoryLimit
-from shardwise.training.search.space import Option, Space
+from shardwise.training.search.space import Space
 
 _GRID = Scope("job", "grid", "sharding", plus=("tp", "cp", "ep", "etp"))
 _SPLIT = Scope("job", plus=("tp", "ep", "etp"))

@@ -34,7 +34,7 @@ def leanest(search: Search) -> Layout | None:
             low_bytes, high_bytes = least_bytes, partitioner.needed_bytes(whole)
             for _ in range(_SQUEEZES if partitioner.may_move(whole) else 0):
                 middle_bytes = (low_bytes + min(high_bytes, best_bytes)) / 2
-                if moved := replace(partitioner, limit=MemoryLimit(middle_bytes)).shifted(whole):
+                if moved := partitioner.but(limit=MemoryLimit(middle_bytes)).shifted(whole):
                     whole, high_bytes = moved, partitioner.needed_bytes(moved)
                 else:
                     low_bytes = middle_bytes

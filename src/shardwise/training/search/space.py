@@ -10,18 +10,18 @@ from itertools import chain
 from typing import Any, Literal, TypeVar, get_args
 
 from shardwise.training.config import rules
-from shardwise.training.config.declaration import SearchStep
 from shardwise.training.config.features import pinned_features
-from shardwise.training.config.framework import Rule
 from shardwise.training.config.job import Job
 from shardwise.training.config.layout import DEFAULTS, CudaGraphs, Dispatcher, Layout, Schedule, settings_of
-from shardwise.training.config.memo import Scope, filled
+from shardwise.training.config.memo import Scope
 from shardwise.training.config.settings import Settings
 from shardwise.training.config.sizes import MAX_BATCH, MAX_CHUNKS, MAX_STAGES
-from shardwise.training.config.switches import switch_options
 from shardwise.training.config.trainer_defaults import dtypes
+from shardwise.training.search.checker import OVERLAPPING, Checker, Option
 from shardwise.training.search.savings import (
     GRAPH_MODES,
+    OFFLOAD_SETTINGS,
+    SAVING_SETTINGS,
     Saving,
     offload_options,
     recompute_options,
@@ -29,21 +29,17 @@ from shardwise.training.search.savings import (
 )
 
 Choice = TypeVar("Choice")
-Option = dict[str, Any]  # values for the settings of one step
 Pairing = Literal["none", "dualpipev", "ep_overlap"]  # how a schedule runs one pass beside another
 
 MAX_MICRO_BATCH = 256
-_STEPS = get_args(SearchStep)
 
 # What each step's options and rules may read. Many layouts agree on these, and share one list of options.
-_OFFLOAD = ("activation_offload", "offload_modules", "offload_layers")
-_SAVING = ("recompute", "recompute_layers", "recompute_modules", *_OFFLOAD)
-EXPERTS = Scope("job", "experts", plus=("tp", "sequence_parallel", "cuda_graphs", *_OFFLOAD))
-_GRID = Scope("grid", plus=("tp", "cp", "micro_batch", "ep", "etp", *_OFFLOAD))
+EXPERTS = Scope("job", "experts", plus=("tp", "sequence_parallel", "cuda_graphs", *OFFLOAD_SETTINGS))
+_GRID = Scope("grid", plus=("tp", "cp", "micro_batch", "ep", "etp", *OFFLOAD_SETTINGS))
 _SHARDING = Scope("job", "grid", "sharding", plus=("tp", "cp"))
-_SAVINGS = Scope("job", "pipeline", plus=("tp", "sequence_parallel", "pp", "cuda_graphs", *_SAVING))
+_SAVINGS = Scope("job", "pipeline", plus=("tp", "sequence_parallel", "pp", "cuda_graphs", *SAVING_SETTINGS))
 _UNCHOSEN = {name: DEFAULTS[name] for name in settings_of("pipeline")}
-_MODULES = Scope(plus=("recompute_modules", "offload_modules"))
+_AFTER_EXPERTS = {name: value for name, value in DEFAULTS.items() if name not in EXPERTS.names}
 _PIPELINE = Scope(
     "job", "grid", "recompute", "pipeline", plus=("micro_batch", "cp", "dp_overlap", "activation_offload")
 )
@@ -64,17 +60,18 @@ class Space:
 
     def __init__(self, job: Job, pins: Settings) -> None:
         self.job, self.pins = job, pins
-        self.refusals: dict[int, str] = {}  # the first violation at each step, by the step's number
+        self.checker = Checker(job, pins)
         # `savings` will set these.
-        self._later = {} if job.framework.takes_features else {name: DEFAULTS[name] for name in _OFFLOAD}
+        self._later = (
+            {} if job.framework.takes_features else {name: DEFAULTS[name] for name in OFFLOAD_SETTINGS}
+        )
         self._pins_pipeline = not pins.keys().isdisjoint(("schedule", "vpp", "stage_layers", "ep_overlap"))
         self._sized = cache(lambda size: {"micro_batch": size, **pinned_features(pins, size), **self._later})
         self._experts = EXPERTS.memoize(self._expert_options)
+        self._rivals = EXPERTS.memoize(self._same_experts)
         self._grids = _GRID.memoize(self._grid_options)
         self._shardings = _SHARDING.memoize(self._sharding_options)
-        self._graphs = EXPERTS.memoize(self._graph_modes)
-        self._overlaps = EXPERTS.memoize(self._may_overlap)
-        self._lacked = _MODULES.memoize(lambda layout: list(rules.module_violations(job, layout)))
+        self._sizes = cache(self._micro_batches)
         self._savings = _SAVINGS.memoize(self._saving_options)
         self._pipelines = _PIPELINE.memoize(self._pipeline_options)
 
@@ -104,9 +101,13 @@ class Space:
             return
         base = base.but(**self._later)
         for tp in self._divisors("tp", devices):
+            if any(rules.width_violations(job, tp)):
+                continue
             for cp in self._divisors("cp", devices // tp):
+                if any(rules.length_violations(job, cp)):
+                    continue
                 sized = base.but(tp=tp, cp=cp, etp=1 if job.model.moe and job.framework.free_etp else tp)
-                for switches in switch_options("layers", sized, pins):
+                for switches in self.checker.switches("layers", ()).of(sized):
                     config = sized.but(**switches)
                     starts = "cp" in pins or not any(rules.context_launch_violations(job, config))
                     if starts and not any(rules.layer_violations(job, config)):
@@ -117,7 +118,7 @@ class Space:
 
     def micro_batch_sizes(self, layout: Layout) -> list[int]:
         """Those of `micro_batches`, smallest first."""
-        return self._micro_batches(layout.tp * layout.cp)
+        return self._sizes(layout.tp * layout.cp)
 
     def with_micro_batch(self, layout: Layout, size: int) -> Layout:
         return layout.but(**self._sized(size))
@@ -136,11 +137,12 @@ class Space:
 
     def may_overlap(self, layout: Layout, saving: Saving | None = None) -> bool:
         """Whether some pipeline could have ep_overlap with these experts. None allows more than pp 1 does."""
-        return self._overlaps(layout, *(saving.option.items() if saving else ()))
+        changes = _AFTER_EXPERTS | (saving.option if saving else {}) | OVERLAPPING
+        return layout.ep > 1 and self.checker.can_overlap(layout, changes)
 
     def overlaps_unchunked(self, layout: Layout) -> bool:
         """Whether a pipeline could have ep_overlap with one chunk a stage."""
-        return self._overlaps(layout, ("pp", 2))
+        return layout.ep > 1 and self.checker.can_overlap(layout, _AFTER_EXPERTS | OVERLAPPING | {"pp": 2})
 
     def grids(self, layout: Layout) -> Iterator[Layout]:
         """pp, and with it dp."""
@@ -162,7 +164,11 @@ class Space:
         if not self.job.model.moe or not (hybrids or "shard_size" in self.pins):
             return options
         ranks = layout.dp * layout.cp
-        return [each for each in options if each["shard_size"] == ranks or self._suits_experts(layout, each)]
+        return [
+            each
+            for each in options
+            if each["shard_size"] == ranks or self.checker.suits_experts(layout.but(**each))
+        ]
 
     def overlaps_dp(self, layout: Layout) -> bool:
         """Overlapping dp traffic costs nothing, so it is on wherever it can be."""
@@ -170,11 +176,11 @@ class Space:
 
     def savings(self, layout: Layout, offloads: bool = True) -> list[Saving]:
         """What to recompute and, if it `offloads` or must, to offload. The fastest graphs come first."""
-        return self.savings_under(layout, self._graphs(layout), offloads)
+        return self.savings_under(layout, self.graph_modes(layout), offloads)
 
     def graph_modes(self, layout: Layout) -> Sequence[CudaGraphs]:
         """Those that the experts can run under, fastest first."""
-        return self._graphs(layout)
+        return self.checker.graph_modes(layout)
 
     def savings_under(self, layout: Layout, modes: Sequence[CudaGraphs], offloads: bool) -> list[Saving]:
         """As `savings`, given the `graph_modes`."""
@@ -182,13 +188,11 @@ class Space:
 
     def alternatives(self, layout: Layout, saving: Saving) -> Iterator[Layout]:
         """With each other dispatcher, and with the saving's other graphs. Some need less memory."""
-        for option in self.expert_options(layout):
-            if (option.get("ep", 1), option.get("etp", layout.etp)) == (layout.ep, layout.etp):
-                other = layout.but(**option)
-                for mode in saving.graphs:
-                    is_new = (other.dispatcher, mode) != (layout.dispatcher, layout.cuda_graphs)
-                    if is_new and mode in self._graphs(other):
-                        yield other.but(cuda_graphs=mode)
+        for option, modes in self._rivals(layout):
+            is_own = option.get("dispatcher", layout.dispatcher) == layout.dispatcher
+            for mode in saving.graphs:
+                if mode in modes and not (is_own and mode == layout.cuda_graphs):
+                    yield layout.but(**option | {"cuda_graphs": mode})
 
     def pipelines(self, layout: Layout, only: Schedule | None = None) -> Iterator[Layout]:
         """The schedule, vpp and ep_overlap."""
@@ -199,13 +203,13 @@ class Space:
         plain, wanted = self._pipelines(layout, only), self.pins.get("ep_overlap")
         if layout.ep == 1 or wanted is False or not (wanted or self.may_overlap(layout)):
             return plain
-        overlapped = [each for option in plain if (each := self._overlapped(layout, option))]
+        overlapped = [option | change for option in plain if (change := self.checker.overlap(layout, option))]
         return overlapped if wanted else plain + overlapped
 
     def options_for(self, layout: Layout, pairing: Pairing) -> list[Option]:
         """Those of the `pipeline_options` that pair their passes in this way.
 
-        With ep_overlap, each has yet to be checked by `overlapped`.
+        With ep_overlap, each has yet to be checked by `Checker.overlap`.
         """
         if pairing == "dualpipev":
             return self.pipeline_options(layout, "dualpipev")
@@ -216,10 +220,6 @@ class Space:
             return plain
         fewest = 1 if layout.pp == 1 or self.overlaps_unchunked(layout) else 2
         return [option | {"ep_overlap": True} for option in plain if option["vpp"] >= fewest]
-
-    def overlapped(self, layout: Layout) -> Option | None:
-        """The changes with which the layout runs under ep_overlap, if any will do."""
-        return self._overlapped(layout, {})
 
     def _expert_options(self, layout: Layout) -> list[Option]:
         """An expert is split across nodes only where attention is too."""
@@ -234,8 +234,17 @@ class Space:
                 if etp <= widest
                 for dispatcher in self._dispatchers(ep, etp)
             )
-            legal = self._legal("experts", layout, options, [rules.expert_violations])
-        return [each | {"cuda_graphs": self._graphs(layout.but(**each))[0]} for each in legal]
+            legal = self.checker.legal("experts", layout, options, [rules.expert_violations])
+        return [each | {"cuda_graphs": self.checker.graph_modes(layout, each)[0]} for each in legal]
+
+    def _same_experts(self, layout: Layout) -> list[tuple[Option, Sequence[CudaGraphs]]]:
+        """The `expert_options` that divide the experts as the layout does, each with its `graph_modes`."""
+        sizes = layout.ep, layout.etp
+        return [
+            (option, self.checker.graph_modes(layout, option))
+            for option in self.expert_options(layout)
+            if (option.get("ep", 1), option.get("etp", layout.etp)) == sizes
+        ]
 
     def _dispatchers(self, ep: int, etp: int) -> Sequence[str]:
         """The framework's default comes first, and so wins a tie."""
@@ -243,29 +252,12 @@ class Space:
         usable = [name for name in every if self.job.suits_racks(name, ep * etp)]
         return self._open("dispatcher", usable) if ep > 1 else ["alltoall"]
 
-    def _may_overlap(self, layout: Layout, *saving: tuple[str, Any]) -> bool:
-        alone = filled(layout).but(**dict(saving), ep_overlap=True, dp_overlap=False)
-        wanted = layout.ep > 1 and self.pins.get("ep_overlap", True)
-        return wanted and not any(rules.setting_violations(self.job, alone, "ep_overlap"))
-
-    def _graph_modes(self, layout: Layout) -> tuple[CudaGraphs, ...]:
-        """Fastest first. The earlier steps have already checked a pinned mode."""
-        if "cuda_graphs" in self.pins:
-            return (self.pins["cuda_graphs"],)
-        return tuple(
-            mode
-            for mode in GRAPH_MODES
-            if not any(
-                rules.setting_violations(self.job, layout.but(cuda_graphs=mode), "cuda_graphs", "dispatcher")
-            )
-        )
-
     def _grid_options(self, layout: Layout) -> list[Option]:
         ranks = self.job.cluster.devices // (layout.tp * layout.cp)
         options = ({"pp": pp, "dp": dp} for pp, dp in self._pipelines_and_replicas(ranks))
-        return self._legal("grid", layout, options, [rules.grid_violations])
+        return self.checker.legal("grid", layout, options, [rules.grid_violations])
 
-    def _sharding_options(self, layout: Layout, hybrids: bool, left_out: Sequence[str]) -> list[Option]:
+    def _sharding_options(self, layout: Layout, hybrids: bool, left_out: tuple[str, ...]) -> list[Option]:
         framework, ranks = self.job.framework, layout.dp * layout.cp
         per_domain = self.job.cluster.fast_domain // layout.tp
         overlap = self.overlaps_dp(layout)
@@ -286,18 +278,13 @@ class Space:
             for size in shard_sizes(zero)
             if size <= ranks
         )
-        legal = self._legal("sharding", layout, options, [rules.dense_state_violations], left_out)
+        legal = self.checker.legal("sharding", layout, options, [rules.dense_state_violations], left_out)
         if framework.wrapped:  # the wrapper decides unset dtypes, and one device shards only to offload
             useful = (each for each in legal if ranks > 1 or each["optimizer_offload"] or not each["zero"])
             legal = [each | dtypes(framework, layout.but(**each), self.pins) for each in [*useful] or legal]
         elif layout.moment_dtype != "fp32" and "optimizer_offload" not in self.pins:  # it would widen them
             legal = [each for each in legal if not each["optimizer_offload"]]
         return sorted(legal, key=lambda each: (each["optimizer_offload"], each["reuse_fp32_param"]))
-
-    def _suits_experts(self, layout: Layout, sharding: Option) -> bool:
-        if violation := next(rules.expert_state_violations(self.job, layout.but(**sharding)), None):
-            self.refusals.setdefault(_STEPS.index("sharding"), violation)
-        return not violation
 
     def _saving_options(self, layout: Layout, modes: Sequence[CudaGraphs], offloads: bool) -> list[Saving]:
         found: list[Saving] = []
@@ -306,19 +293,11 @@ class Space:
         for recompute in recompute_options(self.job, layout, self.pins):
             for offload in offload_options(self.job, pins, recompute["recompute"]):
                 changed = layout.but(**(option := recompute | offload))
-                if graphs := [mode for mode in modes if self._saves(changed.but(cuda_graphs=mode))]:
+                if graphs := [
+                    mode for mode in modes if self.checker.can_save(changed, {"cuda_graphs": mode})
+                ]:
                     found += savings_of(self.job, changed, option, graphs)
         return sorted(found, key=lambda each: GRAPH_MODES.index(each.graphs[0]))
-
-    def _saves(self, layout: Layout) -> bool:
-        violations = chain(
-            rules.setting_violations(self.job, layout, "cuda_graphs", *_SAVING),
-            self._lacked(layout),
-            rules.recompute_violations(self.job, layout),
-        )
-        if violation := next(violations, None):
-            self.refusals.setdefault(_STEPS.index("recompute"), violation)
-        return not violation
 
     def _pipeline_options(self, layout: Layout, only: Schedule | None) -> list[Option]:
         job, pp, split = self.job, layout.pp, self.pins.get("stage_layers")
@@ -347,17 +326,7 @@ class Space:
             rules.recompute_violations,
             rules.stage_violations if split else rules.lead_violations,
         ]
-        return self._legal("pipeline", layout, options, groups)
-
-    def _overlapped(self, layout: Layout, option: Option) -> Option | None:
-        """The option with ep_overlap, if that can run. A framework may lack it together with dp_overlap."""
-        changes = [{"ep_overlap": True}, {"ep_overlap": True, "dp_overlap": False}]
-        for change in changes[: 1 if "dp_overlap" in self.pins else 2]:
-            changed = layout.but(**option | change)
-            if not (violation := next(rules.setting_violations(self.job, changed, "ep_overlap"), None)):
-                return option | change
-            self.refusals.setdefault(_STEPS.index("pipeline"), violation)
-        return None
+        return self.checker.legal("pipeline", layout, options, groups)
 
     def _pipelines_and_replicas(self, ranks: int) -> Iterator[tuple[int, int]]:
         for pp in self._divisors("pp", ranks):
@@ -379,36 +348,6 @@ class Space:
 
     def _divisors(self, name: str, number: int) -> list[int]:
         return [size for size in self._open(name, divisors(number)) if number % size == 0]
-
-    def _legal(
-        self,
-        step: SearchStep,
-        layout: Layout,
-        options: Iterable[Option],
-        groups: Sequence[Rule],
-        left_out: Sequence[str] = (),
-    ) -> list[Option]:
-        """The options that break none of the rules, each with every combination of the step's switches."""
-        legal, pins = [], {**self.pins, **dict.fromkeys(left_out, False)}
-        for option in options:
-            sized = layout.but(**option)
-            for switches in switch_options(step, sized, pins):
-                changed = sized.but(**switches) if switches else sized
-                if not (violation := self._violation(step, changed, groups)):
-                    legal.append(option | switches)
-                elif step != "pipeline" or changed.pp > 1:
-                    self.refusals.setdefault(_STEPS.index(step), violation)
-        if step == "experts" and (unlaunched := self.job.framework.launch_rules.get("etp")):
-            return [each for each in legal if not any(unlaunched(self.job, layout.but(**each)))] or legal
-        return legal
-
-    def _violation(self, step: SearchStep, layout: Layout, groups: Sequence[Rule]) -> str | None:
-        for violation in rules.unsupported(self.job, layout, step):
-            return violation
-        for group in groups:
-            for violation in group(self.job, layout):
-                return violation
-        return None
 
 
 def _applied(layout: Layout, options: Iterable[Option]) -> Iterator[Layout]:

@@ -33,14 +33,15 @@ def main_kinds(model: Model) -> tuple[list[int], int]:
     return main, sum(counts[kind] for kind in main)
 
 
-class Held(NamedTuple):
+class Held:
     """The micro-batches that a stage's layers hold at one point of a step."""
 
-    each: int  # every layer holds so many
-    more: int = 0  # and of n layers, n * part // parts hold so many more
-    part: int = 0
-    parts: int = 1
-    redone_share: float = 0  # the most of the stage's recomputed layers that are among those
+    def __init__(
+        self, each: int, more: int = 0, part: int = 0, parts: int = 1, redone_share: float = 0.0
+    ) -> None:
+        self.each = each  # every layer holds so many
+        self.more, self.part, self.parts = more, part, parts  # and of n layers, n * part // parts hold more
+        self.redone_share = redone_share  # the most of the stage's recomputed layers that are among those
 
 
 class Pipeline(NamedTuple):
@@ -79,21 +80,30 @@ def pipeline_for(pp: int, vpp: range, v_shaped: bool, count: int, level: bool) -
     )
 
 
-class Pace(NamedTuple):
+class Pace:
     """Lower bounds on what a step spends on one layer, on recomputing it, and on the head."""
 
-    layer_s: float
-    redo_s: float
-    last_s: float
-    mean_s: float  # all that the mean stage spends, but on the layers that it may or may not recompute
-    tower_s: float = 0  # what the first stage spends on a vision tower
-    stage_s: float = 0  # the mean stage's passes of one micro-batch
-    passes_share: float = 0  # the least of any stage's step that its passes of one micro-batch take
+    def __init__(
+        self, layer_s: float, redo_s: float, last_s: float, mean_s: float, hideable_s: float
+    ) -> None:
+        self.layer_s, self.redo_s, self.last_s = layer_s, redo_s, last_s
+        # All that the mean stage spends, but on the layers that it may or may not recompute.
+        self.mean_s = mean_s
+        self.hideable_s = hideable_s  # the exposed traffic in that, which more work would hide
+        self.tower_s = 0.0  # what the first stage spends on a vision tower
+        self.stage_s = 0.0  # the mean stage's passes of one micro-batch
+        self.passes_share = 0.0  # the least of any stage's step that its passes of one micro-batch take
+
+    def mean_with(self, more_s: float) -> float:
+        """The `mean_s` with so much more work."""
+        return self.mean_s + max(0.0, more_s - self.hideable_s)
 
     def slowed(self, more_s: float, layers: float) -> "Pace":
         """With so much more for each layer, of which the mean stage has so many."""
-        layer_s, redo_s, last_s, mean_s, tower_s, stage_s, share = self
-        return Pace(layer_s + more_s, redo_s, last_s, mean_s + layers * more_s, tower_s, stage_s, share)
+        mean_s, hideable_s = self.mean_with(layers * more_s), max(0.0, self.hideable_s - layers * more_s)
+        slower = Pace(self.layer_s + more_s, self.redo_s, self.last_s, mean_s, hideable_s)
+        slower.tower_s, slower.stage_s, slower.passes_share = self.tower_s, self.stage_s, self.passes_share
+        return slower
 
 
 def pace_for(
@@ -104,17 +114,24 @@ def pace_for(
     upkeep: Upkeep,
     hiding: Hiding,
     pp: int,
-    count: int,
+    count: float,
 ) -> Pace:
     """For a step of `count` micro-batches."""
     kinds, kinds_s, shared = costs.kinds, work.kinds_s, costs.shared_parameters
     layer_s = min([count * kinds_s[each] + upkeep.once_s(kinds[each]) for each in main])
     traffic_s, once_s = upkeep.traffic_s(costs.whole, shared), upkeep.once_s(costs.whole, shared)
     mean_s = (count * (work.whole_s + cost_model.exposed_s(traffic_s, work.whole_s)) + once_s) / pp
+    hideable_s = count * cost_model.hideable * max(0.0, traffic_s - work.whole_s) / pp
     if pp == 1:  # the one stage has all else too
         whole_s = count * (work.whole_s + cost_model.exposed_s(traffic_s, math.inf)) + once_s
         layers = sum([costs.counts[each] for each in main])
-        return Pace(layer_s, count * min([kind.full_s for kind in kinds]), whole_s - layers * layer_s, mean_s)
+        return Pace(
+            layer_s,
+            count * min([kind.full_s for kind in kinds]),
+            whole_s - layers * layer_s,
+            mean_s,
+            hideable_s,
+        )
     # Another kind of layer may be recomputed in a main one's place, but then the stage has it to run.
     redo_s = count * min(
         [kind.full_s + (0 if each in main else kinds_s[each]) for each, kind in enumerate(kinds)]
@@ -125,12 +142,14 @@ def pace_for(
             last_s *= 1 - hiding.v_share
         if any(kinds[each].ep_s > kinds[each].backward_s for each in main):
             redo_s *= 1 - hiding.v_share
-    tower_s = count * costs.tower.work_s if costs.tower else 0.0
     share = 1 / count
     for passes_s, step_s in ((min([kinds_s[each] for each in main]), layer_s), (work.last_s, last_s)):
         if passes_s < share * step_s:
             share = passes_s / step_s
-    return Pace(layer_s, redo_s, last_s, mean_s, tower_s, work.whole_s / pp, share)
+    pace = Pace(layer_s, redo_s, last_s, mean_s, hideable_s)
+    pace.tower_s = count * costs.tower.work_s if costs.tower else 0.0
+    pace.stage_s, pace.passes_share = work.whole_s / pp, share
+    return pace
 
 
 class Stages:
@@ -146,6 +165,7 @@ class Stages:
         paired: bool = False,
     ) -> None:
         self.pipeline, self.layers, self.budget, self.kept, self.times = pipeline, layers, budget, kept, times
+        self._paired = paired
         working = times * budget.working_share * (kept.working + (kept.paired if paired else 0.0))
         last_bytes = budget.last_bytes + times * kept.head + max(0.0, budget.loss_bytes - working)
         # What a stage has for its layers, and how much less the one with the head has.
@@ -153,6 +173,12 @@ class Stages:
         self._last_bytes = last_bytes - (budget.shared_bytes if pipeline.shares_ends else 0.0)
         self._least_rooms: list[int] | None = None  # this and the next: with no recompute, and with all
         self._most_rooms: list[int] | None = None
+
+    def keeping(self, kept: Activations) -> "Stages":
+        """The same stages, for layers that keep something else."""
+        if kept is self.kept:
+            return self
+        return Stages(self.pipeline, self.layers, self.budget, kept, self.times, self._paired)
 
     def holds(self, redone: int) -> bool:
         """Whether the layers may fit, if each stage recomputes so many of its own."""
@@ -181,7 +207,8 @@ class Stages:
                 best_s = time_s
             elif time_s < best_s:
                 middle = (low + high) // 2
-                spans += (middle + 1, high), (low, middle)
+                spans.append((middle + 1, high))
+                spans.append((low, middle))
         return best_s
 
     def _busiest_s(self, pace: Pace, fewest: int, most: int) -> float:
@@ -195,9 +222,10 @@ class Stages:
             redone, last_redone = fewest * pipeline.redone_share, fewest * pipeline.last_redone_share
         spared_s = (min(redone, layers) - min(last_redone, layers)) * redo_s
         # A tower takes the place of so many of the first stage's layers.
-        displaced = 0.0 if pipeline.shares_ends else pace.tower_s // (layer_s + (redo_s if redone else 0.0))
+        each_s = layer_s + (redo_s if redone else 0.0)
+        displaced = 0.0 if pipeline.shares_ends else float(math.floor(pace.tower_s / each_s))
         # `each` is the most layers on another stage. With fewer than at first, the last is the busiest.
-        best_s, each = math.inf, max(displaced, (layers - spared_s / layer_s) // len(rooms))
+        best_s, each = math.inf, max(displaced, float(math.floor((layers - spared_s / layer_s) / len(rooms))))
         while (other_s := each * layer_s + min(each, redone) * redo_s if others else 0.0) < best_s:
             held = 0.0
             for stage in range(others):
@@ -237,7 +265,8 @@ class Stages:
         )
         spared = chunk_layers * (pp * pp // 4)  # passes of a layer that the last chunks hold fewer
         kept_bytes = left_bytes = most_kept = most_left = 0.0
-        for count, (size, left) in zip(costs.counts, kinds, strict=True):
+        for kind, count in enumerate(costs.counts):
+            size, left = kinds[kind]
             kept_bytes, left_bytes = kept_bytes + count * size, left_bytes + count * left
             most_kept, most_left = max(most_kept, size), max(most_left, left)
         over_bytes = kept_bytes - (free_bytes / self.times + spared * most_kept) / pp
@@ -245,11 +274,11 @@ class Stages:
             return 0, 0.0
         if self.times * (pp * left_bytes - spared * most_left) > free_bytes:
             return ALL, math.inf
-        freeing = [
-            (kind.full_s / (size - left), count * (size - left))
-            for kind, count, (size, left) in zip(costs.kinds, costs.counts, kinds, strict=True)
-            if size > left
-        ]
+        freeing: list[tuple[float, float]] = []
+        for kind, cost in enumerate(costs.kinds):
+            size, left = kinds[kind]
+            if size > left:
+                freeing.append((cost.full_s / (size - left), costs.counts[kind] * (size - left)))
         layers, time_s = math.ceil(over_bytes / most_kept), 0.0
         for byte_s, freed_bytes in sorted(freeing):  # the cheapest bytes first
             time_s += byte_s * max(0.0, min(over_bytes, freed_bytes))
@@ -257,7 +286,7 @@ class Stages:
         return layers, time_s
 
     def _fitting(self, layer: float, lightest: float, redone: int) -> list[int]:
-        budget, kept, times, stages = self.budget, self.kept, self.times, self.pipeline.stages
+        budget, kept, times, stages = self.budget, self.kept, float(self.times), self.pipeline.stages
         last = len(stages) - 1
         first = last if self.pipeline.shares_ends else 0
         freed, lightest_freed = (
@@ -276,8 +305,8 @@ class Stages:
             size, free = state + each * layer, free + each * freed
             if more:
                 extra, free = more * lightest, free + more * held.redone_share * lightest_freed
-                room = math.floor((free * parts + extra * (parts - 1)) / (size * parts + extra * part))
+                room = int((free * parts + extra * (parts - 1)) / (size * parts + extra * part))
                 rooms.append(room - 1 if room * size + room * part // parts * extra > free else room)
             else:
-                rooms.append(math.floor(free / size) if size else ALL)
+                rooms.append(int(free / size) if size else ALL)
         return rooms

@@ -1,7 +1,6 @@
 """Layouts that could stand in for a given one: evenly split, with more recompute, or with fewer switches."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from shardwise.training.config import rules
 from shardwise.training.config.job import Job
@@ -54,7 +53,7 @@ def even_layouts(search: Search, layout: Layout, below_s: float) -> Iterator[Lay
             if not any(rules.stage_violations(job, each))
             and not split_fault(job, each.pp, each.stage_layers)
             and least_s(partitioner.least_recompute(each)) < below_s
-            for whole in replace(partitioner, pinned_split=each.stage_layers).fitted(each)
+            for whole in partitioner.but(pinned_split=each.stage_layers).fitted(each)
         )
         return [whole for time_s, whole in sorted(found, key=lambda each: each[0]) if time_s < below_s]
 
@@ -75,7 +74,7 @@ def roomier_layouts(search: Search, layout: Layout) -> Iterator[Layout]:
             continue
         if not rules.refusal(search.space.job, each):
             partitioner = search.partitioner(each, search.costs(each))
-            yield from replace(partitioner, pinned_split=layout.stage_layers).fitted(each)
+            yield from partitioner.but(pinned_split=layout.stage_layers).fitted(each)
 
 
 def plainer_layouts(search: Search, layout: Layout, setting: str) -> Iterator[Layout]:

@@ -9,7 +9,8 @@ from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.config.resolve import resolve_layout
 from shardwise.training.config.settings import DEFAULT_HOST_GIB, Settings
-from shardwise.training.search.space import MAX_MICRO_BATCH, Option, divisors
+from shardwise.training.search.checker import Option
+from shardwise.training.search.space import MAX_MICRO_BATCH, divisors
 
 PASSES = ("micro_batch", "recompute", "activation_offload", "fused_kernels", "chunk_loss")
 STATE = ("zero", "sharding", "optimizer_offload", "param_offload", "shard_size")

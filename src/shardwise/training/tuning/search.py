@@ -25,8 +25,9 @@ from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.memory import GIB, StageMemory, pinned_bytes, stage_memory
 from shardwise.training.cost.state import ModelState, state_for
 from shardwise.training.cost.step import step_for, with_overheads_s
+from shardwise.training.search.checker import Option
 from shardwise.training.search.memory_limit import MemoryLimit
-from shardwise.training.search.space import Option, Space
+from shardwise.training.search.space import Space
 from shardwise.training.tuning.choices import assumed_host_gib, pass_options, state_options
 
 _ROUNDING = 1 - 1e-9

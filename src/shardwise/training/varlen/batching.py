@@ -7,7 +7,7 @@ Otherwise they are padded to the step's longest, or by the Trainer's collators t
 
 from functools import lru_cache
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,8 @@ from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.config.lengths import Bins
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
+Integers: TypeAlias = NDArray[np.int64]
 
 _STEPS = 256  # the number of sampled steps that represent the distribution
 _NORMAL_FROM = 20  # a binomial with a larger standard deviation is approximated as normal

@@ -1,9 +1,8 @@
 """The mean step of a job whose sequences differ in length."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import chain
+from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +12,16 @@ from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
 from shardwise.training.config.memo import LAYER_COST
 from shardwise.training.cost.cost_model import CostModel, cost_model_for
-from shardwise.training.cost.layers import Cost, LayerCosts
+from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.state import ModelState
 from shardwise.training.cost.state_traffic import StateTimes
 from shardwise.training.cost.step import StepTiming, step_for
 from shardwise.training.pipeline.replay import Timings
 from shardwise.training.varlen.batching import Batches, Floats, batches_of
+from shardwise.training.varlen.mean import mean_costs
 from shardwise.training.varlen.replay import Times, least_finishes_s, mean_finishes_s, times_of
 from shardwise.training.vision.cost import layer_model_for
 
-_TIMES = np.array([name.endswith("_s") for name in Cost._fields])
 _STEPS_KEPT = 256
 
 
@@ -40,13 +39,9 @@ class VarlenModel:
 
     def __init__(self, cost_model: CostModel) -> None:
         self.cost_model = cost_model
-        self._at = cache(layer_model_for(cost_model).at)
-        self.costs = LAYER_COST.memoize(self._costs)
+        self.costs = LAYER_COST.memoize(layer_model_for(cost_model).costs)
         self._means = lru_cache(_STEPS_KEPT)(self._mean)
         self.step = lru_cache(_STEPS_KEPT)(self._step)
-
-    def _costs(self, layout: Layout, length: int) -> LayerCosts:
-        return self._at(length).costs(layout)
 
     def worst_costs(self, layout: Layout) -> LayerCosts:
         """The layer costs in a step that draws only the longest sequences."""
@@ -61,38 +56,60 @@ class VarlenModel:
 
     def least_time_s(self, layout: Layout, state: ModelState) -> float:
         """A lower bound on the time of `step`. No step gets shorter when one of its stages finishes later."""
-        step, kinds, _, times = self._means(layout, state)
-        if times:
-            step = step._replace(known_finishes_s=least_finishes_s(layout, kinds, times))
-        return step.time_s()
+        return _least_time_s(self._means(layout, state))
+
+    def sketched_s(self, layout: Layout, state: ModelState, knots: Sequence[int]) -> float:
+        """Nearly `least_time_s`, for which only the `knots` are priced. It is 0 if they are no fewer."""
+        kinds = batches_of(self.cost_model.job, layout)
+        if (shortest := kinds.lengths[-1]) < knots[0]:
+            knots = (shortest, *knots)
+        if len(kinds.lengths) <= len(knots):
+            return 0
+        weights = np.array([np.interp(kinds.lengths, knots, row) for row in np.eye(len(knots))]).T
+        return _least_time_s(self._mean_of(layout, state, kinds, knots, weights), sketched=True)
 
     def _step(self, layout: Layout, state: ModelState) -> StepTiming:
         """The mean step, from the slowest replica's mean micro-batch and each stage's mean finish time."""
         step, kinds, costs, times = self._means(layout, state)
-        step = step._replace(costs=CostTable(costs, memory=costs[0]).mean(kinds.shares))
+        step = step._replace(costs=mean_costs(costs, kinds.shares.tolist(), costs[0]))
         return step._replace(known_finishes_s=mean_finishes_s(layout, kinds, times)) if times else step
 
     def _mean(self, layout: Layout, state: ModelState) -> _Mean:
         kinds = batches_of(self.cost_model.job, layout)
-        costs, shares = [self.costs(layout, each) for each in kinds.lengths], kinds.shares
+        return self._mean_of(layout, state, kinds, kinds.lengths, None)
+
+    def _mean_of(
+        self, layout: Layout, state: ModelState, kinds: Batches, priced: Sequence[int], weights: Floats | None
+    ) -> _Mean:
+        """From the lengths that are `priced`: the kinds' own, or others on which those have `weights`."""
+        costs = [self.costs(layout, each) for each in priced]
         steps = [step_for(self.cost_model, layout, each, state) for each in costs]
         if len(steps) == 1:
             return _Mean(steps[0], kinds, costs)
 
-        times = times_of(steps)
+        times, shares = times_of(steps), kinds.shares if weights is None else kinds.shares @ weights
         work_s = (shares @ times.work_s).reshape(-1, len(layout.stage_layers)).tolist()
-        states = shares @ [list(chain.from_iterable(step.states)) for step in steps]
+        states = shares @ [_state_row(step) for step in steps]
         step = StepTiming(
             self.cost_model,
             layout,
             costs[0],
             Timings(work_s, float(shares @ times.send_s)),
-            list(map(StateTimes._make, states.reshape(layout.pp, -1).tolist())),
+            list(starmap(StateTimes, states.reshape(layout.pp, -1).tolist())),
         )
         if self.cost_model.job.variable_seq_lengths and layout.pp > 1:
-            return _Mean(step, kinds, costs, times)
+            return _Mean(
+                step, kinds, costs, times if weights is None else Times(*(weights @ each for each in times))
+            )
         finishes_s = shares @ [each.finishes_s() for each in steps]
         return _Mean(step._replace(known_finishes_s=finishes_s.tolist()), kinds, costs)
+
+
+def _least_time_s(mean: _Mean, sketched: bool = False) -> float:
+    step, kinds, _, times = mean
+    if times:
+        step = step._replace(known_finishes_s=least_finishes_s(step.layout, kinds, times, sketched))
+    return step.time_s()
 
 
 @lru_cache(maxsize=2)
@@ -101,23 +118,8 @@ def varlen_model_for(job: Job, constants: Constants) -> VarlenModel:
     return VarlenModel(cost_model_for(job, constants))
 
 
-class CostTable:
-    """A config's costs at several lengths, of which it takes means. Each has the sizes of `memory`."""
-
-    def __init__(self, costs: Sequence[LayerCosts], memory: LayerCosts) -> None:
-        self._memory = memory
-        is_time = np.tile(_TIMES, 2 + len(memory.kinds))
-        self._times_s = np.array([_row(each) for each in costs]) * is_time
-        self._sizes = np.array(_row(memory)) * ~is_time
-        self._sent_bytes = np.array([each.boundary_bytes for each in costs])
-        self.work_s = np.array([each.whole.work_s for each in costs])
-
-    def mean(self, shares: Floats) -> LayerCosts:
-        rows = (shares @ self._times_s + self._sizes).reshape(-1, len(_TIMES))
-        first, last, *kinds = map(Cost._make, rows.tolist())
-        sent_bytes = float(shares @ self._sent_bytes)
-        return replace(self._memory, kinds=tuple(kinds), first=first, last=last, boundary_bytes=sent_bytes)
-
-
-def _row(costs: LayerCosts) -> list[float]:
-    return [*costs.first, *costs.last, *chain.from_iterable(costs.kinds)]
+def _state_row(step: StepTiming) -> list[float]:
+    row: list[float] = []
+    for each in step.states:
+        row += each.reduce_s, each.update_s, each.gather_s, each.offload_s
+    return row

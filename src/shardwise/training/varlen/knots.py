@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.training.config.job import Job
-from shardwise.training.varlen.batching import Floats, unpadded_batches
+from shardwise.training.varlen.batching import Floats, Integers, unpadded_batches
 
 _SHORTEST_KNOT = 64
 
@@ -16,7 +16,9 @@ class Mix(NamedTuple):
     """The slowest replica's micro-batches, as interpolation weights on the knots."""
 
     knots: tuple[int, ...]
-    shares: Floats  # rows: of all micro-batches, of the first, and of the first of each round of pp
+    of_all: list[float]
+    of_first: list[float]
+    of_leading: list[float]  # of the first of each round of pp
 
 
 class Mixes:
@@ -26,21 +28,25 @@ class Mixes:
         self._job = job
         self.at, self.knots = cache(self._mix), cache(self._knots)
         self._drawn, self._weights = cache(self._draw), cache(self._interpolation)
+        self._ends = cache(self._ends_of)
 
     def _mix(self, sequences: int, pp: int, multiple: int) -> Mix:
         """The mix when one micro-batch on all replicas holds `sequences`, each padded to a `multiple`."""
         shares = self._drawn(sequences, pp) @ self._weights(multiple)
-        used = shares[0] > 0
-        used[-1] = True  # the longest has the sizes
-        knots = tuple(compress(self.knots(multiple), used))
-        return Mix(knots, shares[:, used] / shares.sum(axis=1, keepdims=True))
+        rows = (shares / shares.sum(axis=1, keepdims=True)).tolist()
+        used = [*(share > 0 for share in rows[0][:-1]), True]  # the longest has the sizes
+        return Mix(tuple(compress(self.knots(multiple), used)), *(list(compress(row, used)) for row in rows))
 
     def _draw(self, sequences: int, pp: int) -> Floats:
         """For each row of a mix, how many of its micro-batches have each of the job's lengths."""
+        ends, chances, so_far = self._ends(sequences)
+        return np.diff([*so_far, chances @ -(-ends // pp)], prepend=0)
+
+    def _ends_of(self, sequences: int) -> tuple[Integers, Floats, list[Floats]]:
+        """Each kind of step's micro-batches of each length or longer; its chance; and two rows' sums."""
         _, counts, chances = unpadded_batches(self._job, sequences)
         ends = counts.cumsum(axis=1)
-        so_far = [chances @ each for each in (ends, np.minimum(ends, 1), -(-ends // pp))]
-        return np.diff(so_far, prepend=0)
+        return ends, chances, [chances @ ends, chances @ np.minimum(ends, 1)]
 
     def _knots(self, multiple: int) -> list[int]:
         longest = self._job.lengths[-1][0]

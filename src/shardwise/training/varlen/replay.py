@@ -21,6 +21,7 @@ from shardwise.training.pipeline.replay import (
 from shardwise.training.varlen.batching import Batches, Floats, Integers
 
 _MOST_TASKS = 16_384  # the most tasks in a replay; a longer step is subsampled
+_WAVES_AT_ONCE = 8  # whose times are gathered in one call, and still stay in the cache
 _DIGITS = 13  # times that agree to so many decimals of a second differ only by rounding
 
 
@@ -42,19 +43,20 @@ def times_of(steps: Sequence[StepTiming]) -> Times:
 
 def mean_finishes_s(layout: Layout, kinds: Batches, times: Times) -> list[float]:
     """When each stage has done its last task, on average over the kinds of step."""
-    taken, left_out_s = _replayed(layout, kinds, times)
+    taken, left_out_s = _replayed(layout, kinds, times, _MOST_TASKS)
     rows = np.tile(np.arange(len(kinds.lengths)), len(taken))
     order = np.repeat(rows, taken.ravel()).reshape(len(taken), -1).T.copy()
     return list(((_replay(layout, order, times) + left_out_s) @ kinds.chances).tolist())
 
 
-def least_finishes_s(layout: Layout, kinds: Batches, times: Times) -> list[float]:
+def least_finishes_s(layout: Layout, kinds: Batches, times: Times, sketched: bool = False) -> list[float]:
     """Lower bounds on `mean_finishes_s`, from one replay in which each task and send takes its mean time.
 
     Every kind of step runs the same tasks in the same order. So a stage finishes after the longest of a
     fixed set of paths, each a sum of those times, and the mean of the longest is at least the mean of each.
+    If it is `sketched`, the fewest rounds are replayed, and the results are only near those bounds.
     """
-    taken, left_out_s = _replayed(layout, kinds, times)
+    taken, left_out_s = _replayed(layout, kinds, times, 0 if sketched else _MOST_TASKS)
     shares = _shares_by_turn(taken, kinds.chances)
     program, turns = _tasks(layout.schedule, layout.pp, layout.vpp, len(shares))
     work_s, sends_s = (shares @ times.work_s).tolist(), (shares @ times.send_s).tolist()
@@ -71,14 +73,14 @@ def _shares_by_turn(taken: Integers, chances: Floats) -> Floats:
     return -np.diff(past, prepend=1)
 
 
-def _replayed(layout: Layout, kinds: Batches, times: Times) -> tuple[Integers, Floats]:
+def _replayed(layout: Layout, kinds: Batches, times: Times, most_tasks: int) -> tuple[Integers, Floats]:
     """For each kind of step, how many micro-batches of each length to replay, and the time of the others.
 
     Of a long step, the first and last rounds are replayed with an even choice of those between. Each
     micro-batch that is left out adds its time on the busiest stage.
     """
     count, pp, vpp = int(kinds.counts[0].sum()), layout.pp, layout.vpp
-    replayed = min(count, pp * max(6, _MOST_TASKS // (2 * pp * pp * vpp)))
+    replayed = min(count, pp * max(6, most_tasks // (2 * pp * pp * vpp)))
     places: Integers = np.arange(replayed)
     if replayed < count:
         edge, between = 2 * pp, replayed - 4 * pp
@@ -135,9 +137,14 @@ def _replay(layout: Layout, order: Integers, times: Times) -> Floats:
     ends_s, clocks_s = np.full((ring + 1, steps), -np.inf), np.zeros((pp, steps))
     sources = np.where(waves.sources >= 0, waves.sources % ring, ring)
     rows, slots = alike.ravel()[waves.kinds] * count + waves.turns, cycle(np.split(ends_s[:-1], ring // pp))
-    for source, turn, row, slot in zip(sources, waves.turns, rows, slots, strict=False):
-        ready_s = ends_s.take(source, axis=0)
-        ready_s += sends_s.take(turn, axis=0)
-        np.maximum(clocks_s, ready_s, out=ready_s)
-        clocks_s = np.add(ready_s, durations_s.take(row, axis=0), out=slot)
+    for start in range(0, len(rows), _WAVES_AT_ONCE):
+        own = slice(start, start + _WAVES_AT_ONCE)
+        times_s = zip(
+            sends_s.take(waves.turns[own], axis=0), durations_s.take(rows[own], axis=0), strict=True
+        )
+        for (send_s, duration_s), source, slot in zip(times_s, sources[own], slots, strict=False):
+            ready_s = ends_s.take(source, axis=0)
+            ready_s += send_s
+            np.maximum(clocks_s, ready_s, out=ready_s)
+            clocks_s = np.add(ready_s, duration_s, out=slot)
     return clocks_s

@@ -18,27 +18,28 @@ from shardwise.training.cost.layers import LayerCosts
 from shardwise.training.cost.step import StepTiming, step_for, with_overheads_s
 from shardwise.training.pipeline.replay import steady_work_s
 from shardwise.training.search.best_first import Search, shape
-from shardwise.training.search.bounds import Hiding, busiest_stage_s, work_of, work_s
+from shardwise.training.search.bounds import Hiding, Waits, busiest_stage_s, work_s
 from shardwise.training.search.configs import HUGE, ConfigSearch
-from shardwise.training.search.micro_batches import Config
+from shardwise.training.search.memory_limit import MemoryLimit
 from shardwise.training.search.partitioner import StagePartitioner
-from shardwise.training.search.queue import Node, best_first
-from shardwise.training.search.space import Pairing, Space
-from shardwise.training.varlen.cost import CostTable, varlen_model_for
-from shardwise.training.varlen.floor import WAITED, Floor
+from shardwise.training.search.queue import ROUNDING, Node, best_first
+from shardwise.training.search.saving_bounds import Config
+from shardwise.training.search.space import Space
+from shardwise.training.varlen.cost import varlen_model_for
+from shardwise.training.varlen.floor import WAITED, Floor, mixed_s
 from shardwise.training.varlen.knots import Mix, mixes_for
+from shardwise.training.varlen.mean import mean_costs
 
 _MEAN_COST = Scope("grid", plus=LAYER_COST.names)
 _WHOLE_SEQUENCES = Scope(plus=LAYER_COST.names, less=("micro_batch", "cp", "cp_mode"))
 _FINALISTS = 32  # at most, beyond those that are asked for
 _SLACK = 1.15  # how far the search's time may overstate the full price
-_ROUNDING = 1 - 1e-9  # keeps rounding from lifting a floor above its time
+_SKETCH_SLACK = 1.06  # and how far a replay may, whose times are interpolated between the knots
 
 
 class _Priced(NamedTuple):
     costs: LayerCosts
-    first: float  # the longest micro-batch's time, as a multiple of the mean one's
-    leading: float  # likewise, the longest of each round
+    waits: Waits
 
 
 class VarlenSearch(Search):
@@ -50,7 +51,11 @@ class VarlenSearch(Search):
         self._priced = _MEAN_COST.memoize(self._price)
         self._at_knots = self._lengths.costs
         self._tables = LAYER_COST.memoize(self._table)
+        self._sketches_s: dict[Layout, float] = {}
         self._least_times_s: dict[Layout, float] = {}
+
+    def restart(self, limit: MemoryLimit, below_s: float = math.inf, savers: bool = True) -> None:
+        super().restart(limit, _SLACK * below_s, savers)
 
     def best(self, top: int, finalists: int = _FINALISTS) -> list[tuple[float, Layout]]:
         """Take finalists in the search's order, until the rest cannot be among the fastest."""
@@ -59,7 +64,7 @@ class VarlenSearch(Search):
         for guess_s, layout in islice(found, 2 * top + finalists):
             if len(_leaders(taken, top, guess_s / _SLACK)) == top:
                 break
-            taken.append(self._finalist(layout))
+            taken.append(self._sketched(layout))
         return sorted(map(self._polished, _leaders(taken, top)), key=lambda each: each[0])
 
     def share_prices(self, other: ConfigSearch) -> None:
@@ -73,17 +78,28 @@ class VarlenSearch(Search):
     def step(self, layout: Layout) -> StepTiming:
         return self._lengths.step(layout, self.state(layout))
 
+    def is_faster(self, layout: Layout, below_s: float) -> bool:
+        return bool(_leaders([self._sketched(layout)], 1, below_s))
+
     def _judged(self) -> Iterator[tuple[float, Layout]]:
-        yield from best_first(self.roots(), self._family, _SLACK * self.below_s)
+        yield from self.fastest()
 
     def _family(self, layout: Layout) -> Hashable:
         """Unequal micro-batches slow each schedule differently, so each gets a finalist of its own."""
         return shape(layout), layout.schedule
 
+    def _sketched(self, layout: Layout) -> Node:
+        """Its own lengths are priced only if its time between the knots comes to the front."""
+        if layout not in self._sketches_s:
+            self._sketches_s[layout] = self._lengths.sketched_s(
+                layout, self.state(layout), self._mix(layout).knots
+            )
+        return self._sketches_s[layout] / _SKETCH_SLACK, layout, lambda own: iter([self._finalist(own)])
+
     def _finalist(self, layout: Layout) -> Node:
         """Its kinds of step are replayed only if its floor comes to the front."""
         if layout not in self._least_times_s:
-            self._least_times_s[layout] = _ROUNDING * self._lengths.least_time_s(layout, self.state(layout))
+            self._least_times_s[layout] = ROUNDING * self._lengths.least_time_s(layout, self.state(layout))
         return self._least_times_s[layout], layout, self._timed
 
     def _timed(self, layout: Layout) -> Iterator[Node]:
@@ -100,14 +116,20 @@ class VarlenSearch(Search):
         return _leaders(list(map(self._finalist, others)), 1)[0]
 
     def _price(self, layout: Layout) -> _Priced:
-        knots, shares = self._mix(layout)
-        table = self._tables(layout, knots)
-        mean_s, first_s, leading_s = (shares @ table.work_s).tolist()
-        return _Priced(table.mean(shares[0]), first_s / mean_s, leading_s / mean_s)
+        """With one chunk a stage, the longest micro-batch fills and drains the pipeline.
 
-    def _table(self, layout: Layout, knots: Sequence[int]) -> CostTable:
-        costs = [self._at_knots(layout, knot) for knot in knots]
-        return CostTable(costs, memory=costs[-1])
+        With many, each round of micro-batches moves at the pace of its longest.
+        """
+        job, mix = self.space.job, self._mix(layout)
+        table, waits = self._tables(layout, mix.knots), Waits()
+        if layout.pp > 1 and job.variable_seq_lengths:
+            mean_s, first_s, leading_s = mixed_s(mix, [each.whole.work_s for each in table])
+            plain = (layout.pp - 1) * (first_s / mean_s - 1)
+            waits = Waits(WAITED * plain, WAITED * job.micro_batches(layout) * (leading_s / mean_s - 1))
+        return _Priced(mean_costs(table, mix.of_all, table[-1]), waits)
+
+    def _table(self, layout: Layout, knots: Sequence[int]) -> list[LayerCosts]:
+        return [self._at_knots(layout, knot) for knot in knots]
 
     def _sizes(self, layout: Layout) -> LayerCosts:
         return self._at_knots(layout, self._mixes.knots(layout.length_multiple)[-1])
@@ -118,8 +140,9 @@ class VarlenSearch(Search):
     def _shortest(self, layout: Layout) -> LayerCosts:
         return self._at_knots(layout, self._mixes.knots(layout.length_multiple)[0])
 
-    def _unequal_s(self, grid: Layout, size: int, pairing: Pairing) -> float:
-        return self._floor(grid, self._hiding(grid, pairing)).step_s(self.cost_model, grid, size)
+    def _unequal_s(self, grid: Layout, sizes: Sequence[int], hiding: Hiding) -> list[float]:
+        floor = self._floor(grid, hiding.v_share, hiding.paired_share)
+        return [floor.step_s(self.cost_model, grid, size) for size in sizes]
 
     def _grid(self, config: Config, grid: Layout) -> Node:
         """Each grid has its own mix of lengths. Until its turn comes, only the shortest knot is priced.
@@ -127,40 +150,29 @@ class VarlenSearch(Search):
         No kernel or collective takes less time for more tokens, so no other knot is quicker. That rules out
         most grids whose micro-batches are so short that the host sets their pace.
         """
-        floor = self._floor(grid, config.hiding)
+        floor = self._floor(grid, config.hiding.v_share, config.hiding.paired_share)
         least_s = floor.step_s(self.cost_model, grid, grid.micro_batch, config.work.whole_s)
         return least_s, grid, partial(self._mixed, config)
 
     def _mixed(self, config: Config, grid: Layout) -> Iterator[Node]:
         costs = self.costs(grid)
-        config = config._replace(costs=costs, work=work_of(costs, config.hiding))
-        wait_s = self._waited(grid) * busiest_stage_s(costs, config.work, grid.pp)
-        least_s = with_overheads_s(
-            self.cost_model, self._passes_s(config, grid, self.space.job.micro_batches(grid)) + wait_s
-        )
+        config = Config(costs, config.pairing, config.hiding)
+        wait_s = self._waits(grid).least * busiest_stage_s(costs, config.work, grid.pp)
+        count = self.space.job.micro_batches(grid)
+        passes_s = self._passes_s(config, grid, count, count % grid.pp == 0)
+        least_s = with_overheads_s(self.cost_model, passes_s + wait_s)
         yield least_s, grid, partial(self._attempts, config)
 
-    def _floor_for(self, layout: Layout, hiding: Hiding) -> Floor:
+    def _floor_for(self, layout: Layout, v_share: float, paired_share: float) -> Floor:
         """A sequence takes least in a huge micro-batch without cp."""
-        huge = filled(layout).but(micro_batch=HUGE)
+        huge, hiding = filled(layout).but(micro_batch=HUGE), Hiding(v_share, paired_share)
         return Floor(self._mixes, lambda knot: work_s(self._at_knots(huge, knot).whole, hiding) / HUGE)
 
-    def _waited(self, layout: Layout) -> float:
-        """What unequal micro-batches add to the bubble; before a schedule is chosen, the least of it.
-
-        With one chunk a stage, the longest fills and drains the pipeline. With many, each round of
-        micro-batches moves at the pace of its longest.
-        """
-        if layout.pp == 1 or not self.space.job.variable_seq_lengths:
-            return 0
-        _, first, leading = self._priced(layout)
-        plain, chunked = (layout.pp - 1) * (first - 1), self.space.job.micro_batches(layout) * (leading - 1)
-        if layout.schedule == "none":
-            return WAITED * min(plain, chunked)
-        return WAITED * (chunked + (plain - chunked) / layout.vpp)
+    def _waits(self, layout: Layout) -> Waits:
+        return self._priced(layout).waits
 
     def _bound_s(self, step: StepTiming) -> float:
-        wait_s = self._waited(step.layout) * max(steady_work_s(step.layout, step.timings))
+        wait_s = self._waits(step.layout).at(step.layout.vpp) * max(steady_work_s(step.layout, step.timings))
         return (
             step.least_time_s()
             + with_overheads_s(self.cost_model, wait_s)

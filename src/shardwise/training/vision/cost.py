@@ -1,17 +1,17 @@
 """Pricing a vision tower, alone and as a load on the language model's first stage."""
 
 from dataclasses import replace
-from typing import Self
 
 from shardwise.hardware.placement import Group
 from shardwise.models.tower import feature_width, merged
 from shardwise.training.config.job import Job, Vision
 from shardwise.training.config.layout import Layout
 from shardwise.training.config.memo import LAYER_COST
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import CostModel, split_of
 from shardwise.training.cost.embedding_and_head import price_outside_layers
 from shardwise.training.cost.layer_model import LayerModel
-from shardwise.training.cost.layers import Cost, LayerCosts, TowerLoad
+from shardwise.training.cost.layers import LayerCosts, TowerLoad
 from shardwise.training.cost.state import ModelState, Rates
 from shardwise.training.vision.placement import TOWER_CONFIG, tower_config, tower_job
 
@@ -33,14 +33,14 @@ class TowerModel(LayerModel):
         super().__init__(cost_model)
         self._vision = vision
 
-    def costs(self, layout: Layout) -> LayerCosts:
-        tower, split = self._vision.tower, split_of(self._cost_model.job, layout)
+    def costs(self, layout: Layout, seq_len: int = 0) -> LayerCosts:
+        tower, split = self._vision.tower, split_of(self._cost_model.job, layout, seq_len)
         tokens, backbone = merged(tower, split), self._cost_model.job.model.backbone
         mergers = price_outside_layers(
             self._cost_model, layout, tokens, tower.projector.operators(backbone, tokens)
         )
         costs = replace(
-            super().costs(layout),
+            super().costs(layout, seq_len),
             first=price_outside_layers(
                 self._cost_model, layout, split, tower.embedding.operators(backbone, split)
             ),
@@ -79,19 +79,14 @@ class FirstStageModel(LayerModel):
                 TOWER_CONFIG.memoize(self._running),
             )
 
-    def at(self, seq_len: int) -> Self:
-        other = super().at(seq_len)
-        other._loads = self._loads  # where the base class is compiled, a copy has only its attributes
-        return other
-
     def share_blocks(self, other: LayerModel) -> None:
         """A tower on the first stage has the same layers, whatever it recomputes."""
         super().share_blocks(other)
         if isinstance(other, FirstStageModel) and not (self._vision.devices or other._vision.devices):
             self._tower_costs = other._tower_costs
 
-    def costs(self, layout: Layout) -> LayerCosts:
-        (cost, load), costs = self._loads(layout), super().costs(layout)
+    def costs(self, layout: Layout, seq_len: int = 0) -> LayerCosts:
+        (cost, load), costs = self._loads(layout), super().costs(layout, seq_len)
         return replace(costs, first=costs.first.plus(cost), tower=load)
 
     def _receiving(self, layout: Layout) -> tuple[Cost, TowerLoad]:

@@ -54,9 +54,10 @@ class TowerStage(NamedTuple):
         """The tower keeps what the language model's first chunk has in flight, and one micro-batch more."""
         count, own = job.micro_batches(layout), self.step.layout
         passes = min(self.passes, -(-(first_in_flight(job, layout) + 1) * self.passes // count))
-        more_bytes = (passes - 1) * self.step.costs.kept_bytes(own)[0]
-        return self.memory._replace(
-            activations=self.memory.activations + more_bytes, allocated=self.memory.allocated + more_bytes
+        one = self.memory
+        activations = one.activations + (passes - 1) * self.step.costs.kept_bytes(own)[0]
+        return StageMemory(
+            one.peak_point, one.weights, one.gradients, one.optimizer, activations, one.logits, one.workspace
         )
 
 
@@ -81,6 +82,6 @@ def tower_stage_for(language: CostModel, vision: Vision, layout: Layout) -> Towe
     received_bytes = feature_bytes(job, vision, layout) / (layout.tp * layout.cp)
     return TowerStage(
         step=step_for(cost_model, own, costs, state),
-        memory=next(stage_memory(cost_model, own, costs, state)),
+        memory=stage_memory(cost_model, own, costs, state)[0],
         transfer_s=transfer_s(language, max(sent_bytes, received_bytes)),
     )

@@ -16,13 +16,13 @@ from shardwise.models import counts
 from shardwise.training.config.job import Job, Vision
 from shardwise.training.config.layout import NARROW, Layout
 from shardwise.training.config.memo import LAYER_COST, Scope
+from shardwise.training.cost.cost import Cost
 from shardwise.training.cost.cost_model import cost_model_for
-from shardwise.training.cost.layers import Cost
 from shardwise.training.cost.memory import GIB
 from shardwise.training.search.best_first import FINALISTS, Search, shape
 from shardwise.training.search.bounds import best_flops
 from shardwise.training.search.memory_limit import MemoryLimit
-from shardwise.training.search.queue import Node, best_first
+from shardwise.training.search.queue import Expand, Node, best_first
 from shardwise.training.search.space import Space, divisors
 from shardwise.training.vision.cost import TowerModel
 from shardwise.training.vision.feed import TowerStage, tower_stage_for
@@ -85,6 +85,28 @@ def _recomputes(space: Space) -> list[str]:
     return [space.pins["vision_recompute"]] if "vision_recompute" in space.pins else ["none", "full"]
 
 
+class _Placement:
+    """One search's nodes in the common queue. `floors` and `finish` are those of `VisionSearch`."""
+
+    def __init__(self, search: Search, floors: Callable[..., tuple[float, float]], finish: Expand) -> None:
+        self._devices: int = search.space.job.tower_devices
+        self._floors, self._finish = floors, finish
+        self._known: dict[int, tuple[float, float]] = {}  # by the samples that the tower takes at a time
+
+    def raised(self, nodes: Iterator[Node]) -> Iterator[Node]:
+        within = self._within
+        for bound_s, layout, step in nodes:
+            if self._devices and layout.dp:
+                if (samples := layout.dp * layout.micro_batch) not in self._known:
+                    self._known[samples] = self._floors(layout, self._devices, samples)
+                first_s, busy_s = self._known[samples]
+                bound_s = max(bound_s + first_s, busy_s)
+            yield bound_s, layout, partial(within, step) if step else self._finish
+
+    def _within(self, step: Expand, layout: Layout) -> Iterator[Node]:
+        return self.raised(step(layout))
+
+
 class VisionSearch:
     """`search_for` makes the search of one placement's language model."""
 
@@ -118,7 +140,7 @@ class VisionSearch:
 
     def _judged(self, below_s: float) -> Iterator[tuple[float, Job, Layout]]:
         roots = (
-            (self._ideal_s(space.job), Layout(dp=0), partial(self._open, space))
+            (self._ideal_s(space.job), Layout(dp=0), partial(self._open, space, below_s))
             for space in reversed(self._placements)  # of equals, the one without recompute wins
         )
         for time_s, layout in best_first(roots, lambda layout: (shape(layout), layout.dp), below_s):
@@ -146,7 +168,7 @@ class VisionSearch:
             / device.peak_flops(NARROW.get(precision, precision)),
         )
 
-    def _open(self, space: Space, _: Layout) -> Iterator[Node]:
+    def _open(self, space: Space, below_s: float, _: Layout) -> Iterator[Node]:
         if not (search := self._searches.get(space)):
             search = self._search_for(space)
             alike = [each for each in self._searches.values() if _priced_alike(each.space.job, space.job)]
@@ -157,24 +179,9 @@ class VisionSearch:
             elif alike:
                 search.layer_model.share_blocks((twin or alike[0]).layer_model)
             self._searches[space] = search
-        search.restart(self._limit, savers=self._savers)
-        return self._raised(search, search.roots())
-
-    def _within(self, search: Search, step: Callable[[Layout], Iterator[Node]], at: Layout) -> Iterator[Node]:
-        return self._raised(search, step(at))
-
-    def _raised(self, search: Search, nodes: Iterator[Node]) -> Iterator[Node]:
-        job = search.space.job
-        fed = job.tower_devices > 0
-        for bound_s, layout, step in nodes:
-            if fed and layout.dp:
-                first_s, busy_s = self._floors(layout, job.tower_devices, layout.dp * layout.micro_batch)
-                bound_s = max(bound_s + first_s, busy_s)
-            yield (
-                bound_s,
-                layout,
-                partial(self._within, search, step) if step else partial(self._finish, search),
-            )
+        search.restart(self._limit, below_s, self._savers)
+        placement = _Placement(search, self._floors, partial(self._finish, search))
+        return placement.raised(search.roots())
 
     def _floor(self, layout: Layout, devices: int, samples: int) -> tuple[float, float]:
         """Lower bounds on the time of the tower's first forward pass, and of all its passes.
