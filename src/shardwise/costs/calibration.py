@@ -106,6 +106,13 @@ class Calibration:
 
     def uncertainty(self, case: Case, factors: Collection[str], outside: bool = False) -> Uncertainty:
         """Of one new run: what is unknown of the site, and the scatter of runs within a site."""
+        return self._uncertainties(case, tuple(factors), outside)
+
+    @cached_property
+    def _uncertainties(self) -> Callable[[Case, tuple[str, ...], bool], Uncertainty]:
+        return lru_cache(_CASES_KEPT)(self._uncertainty)
+
+    def _uncertainty(self, case: Case, factors: tuple[str, ...], outside: bool) -> Uncertainty:
         evidence, covariance = self.evidence(case), defaultdict[tuple[str, str], float](float)
         for one, other, value in self.site.covariances(self.priors(case, factors)):
             covariance[one.factor, other.factor] += value

@@ -36,6 +36,12 @@ CASES = {
         {"devices": 32, **UNEVEN},
         {"activation_offload": True, "recompute": "selective"},
     ),
+    "few layers a stage": (
+        "llama-3.1-70b",
+        "h100-sxm",
+        {"devices": 256, **UNEVEN},
+        {"pp": 64, "activation_offload": False},
+    ),
 }
 
 

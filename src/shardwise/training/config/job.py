@@ -145,7 +145,7 @@ class Job:
         """Those of `DATA_SETTINGS` that are set."""
         return {name: value for name in DATA_SETTINGS if (value := getattr(self, name))}
 
-    @property
+    @cached_property
     def varlen(self) -> bool:
         """Whether a micro-batch can be shorter than seq_len."""
         shrinks = self.variable_seq_lengths or not self.framework.pads_to_seq_len

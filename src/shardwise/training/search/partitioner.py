@@ -91,7 +91,7 @@ class StagePartitioner:
         found: list[Layout] = []
         missed: tuple[Layout, list[StageMemory]] | None = None  # with the most recompute that does not fit
         while low < high:
-            middle = (low + high) // 2
+            middle = (low + high) // 2 if missed else low  # the least that may fit usually does
             option = (
                 layout.but(recompute_layers=(middle + 1) * layout.vpp) if middle < options - 1 else layout
             )

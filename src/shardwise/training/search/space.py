@@ -39,7 +39,8 @@ _GRID = Scope("grid", plus=("tp", "cp", "micro_batch", "ep", "etp", *OFFLOAD_SET
 _SHARDING = Scope("job", "grid", "sharding", plus=("tp", "cp"))
 _SAVINGS = Scope("job", "pipeline", plus=("tp", "sequence_parallel", "pp", "cuda_graphs", *SAVING_SETTINGS))
 _UNCHOSEN = {name: DEFAULTS[name] for name in settings_of("pipeline")}
-_AFTER_EXPERTS = {name: value for name, value in DEFAULTS.items() if name not in EXPERTS.names}
+_OVERLAPPED = {name: value for name, value in DEFAULTS.items() if name not in EXPERTS.names} | OVERLAPPING
+_OVERLAPPED_UNCHUNKED = _OVERLAPPED | {"pp": 2}
 _PIPELINE = Scope(
     "job", "grid", "recompute", "pipeline", plus=("micro_batch", "cp", "dp_overlap", "activation_offload")
 )
@@ -137,12 +138,12 @@ class Space:
 
     def may_overlap(self, layout: Layout, saving: Saving | None = None) -> bool:
         """Whether some pipeline could have ep_overlap with these experts. None allows more than pp 1 does."""
-        changes = _AFTER_EXPERTS | (saving.option if saving else {}) | OVERLAPPING
+        changes = _OVERLAPPED | saving.option if saving else _OVERLAPPED
         return layout.ep > 1 and self.checker.can_overlap(layout, changes)
 
     def overlaps_unchunked(self, layout: Layout) -> bool:
         """Whether a pipeline could have ep_overlap with one chunk a stage."""
-        return layout.ep > 1 and self.checker.can_overlap(layout, _AFTER_EXPERTS | OVERLAPPING | {"pp": 2})
+        return layout.ep > 1 and self.checker.can_overlap(layout, _OVERLAPPED_UNCHUNKED)
 
     def grids(self, layout: Layout) -> Iterator[Layout]:
         """pp, and with it dp."""

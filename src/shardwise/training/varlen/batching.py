@@ -151,10 +151,11 @@ def _binomial(quantiles: Floats, trials: Integers, chance: float) -> Integers:
         scores = [NormalDist().inv_cdf(quantile) for quantile in quantiles]
         return np.asarray(np.rint(trials * chance + deviations * scores), np.int64)
     reach = int(5 * deviations.max()) + 5
+    trials, rows = np.unique(trials, return_inverse=True)
     first = np.maximum(0, (trials * chance).astype(np.int64) - reach)
     hits = first[:, None] + np.arange(2 * reach)
     with np.errstate(divide="ignore"):
         ratios = np.log(np.maximum(0, trials[:, None] - hits) / (hits + 1) * (chance / (1 - chance)))
     logs = np.column_stack([np.zeros(len(trials)), ratios.cumsum(axis=1)])
-    sums = np.exp(logs - logs.max(axis=1, keepdims=True)).cumsum(axis=1)
-    return np.asarray(first + (sums < quantiles[:, None] * sums[:, -1:]).sum(axis=1))
+    sums = np.exp(logs - logs.max(axis=1, keepdims=True)).cumsum(axis=1)[rows]
+    return np.asarray(first[rows] + (sums < quantiles[:, None] * sums[:, -1:]).sum(axis=1))

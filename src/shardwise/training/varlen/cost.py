@@ -5,8 +5,6 @@ from functools import lru_cache
 from itertools import starmap
 from typing import NamedTuple
 
-import numpy as np
-
 from shardwise.costs.constants import Constants
 from shardwise.training.config.job import Job
 from shardwise.training.config.layout import Layout
@@ -18,6 +16,7 @@ from shardwise.training.cost.state_traffic import StateTimes
 from shardwise.training.cost.step import StepTiming, step_for
 from shardwise.training.pipeline.replay import Timings
 from shardwise.training.varlen.batching import Batches, Floats, batches_of
+from shardwise.training.varlen.knots import interpolation
 from shardwise.training.varlen.mean import mean_costs
 from shardwise.training.varlen.replay import Times, least_finishes_s, mean_finishes_s, times_of
 from shardwise.training.vision.cost import layer_model_for
@@ -65,7 +64,7 @@ class VarlenModel:
             knots = (shortest, *knots)
         if len(kinds.lengths) <= len(knots):
             return 0
-        weights = np.array([np.interp(kinds.lengths, knots, row) for row in np.eye(len(knots))]).T
+        weights = interpolation(tuple(kinds.lengths), tuple(knots))
         return _least_time_s(self._mean_of(layout, state, kinds, knots, weights), sketched=True)
 
     def _step(self, layout: Layout, state: ModelState) -> StepTiming:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from shardwise.models.architecture import Model
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.cost_model import CostModel
 from shardwise.training.cost.step import with_overheads_s
@@ -18,7 +19,7 @@ class Floor:
         self._knots_s: dict[int, float] = {}
 
     def step_s(self, cost_model: CostModel, grid: Layout, size: int, shortest_s: float = 0) -> float:
-        """The mean stage's work and waits with micro-batches of that size. Each takes `shortest_s` or more.
+        """The busiest stage's work and waits with such micro-batches. Each takes `shortest_s` or more.
 
         The wait takes off less of the mean's time than the work adds. So the sum only grows with the time at
         any knot, and floors under those times give a floor under the step.
@@ -34,7 +35,17 @@ class Floor:
         whole_s = count * mean_s
         if job.variable_seq_lengths:
             whole_s += WAITED * min(min(pp - 1, count) * (first_s - mean_s), count * (leading_s - mean_s))
-        return with_overheads_s(cost_model, whole_s * share / pp)
+        return with_overheads_s(cost_model, whole_s * share * _busiest_share(job.model, pp))
+
+
+def _busiest_share(model: Model, pp: int) -> float:
+    """The least share of a micro-batch's time that the busiest stage has.
+
+    Some stage has `most` layers. If the embedding or the head takes longer than those, its stage has more.
+    """
+    layers = len(model.layers)
+    most = -(-layers // pp)
+    return max(1 / pp, most / (layers + 2 * most) if len(model.layer_counts) == 1 else 0.0)
 
 
 def mixed_s(mix: Mix, times_s: list[float]) -> tuple[float, float, float]:

@@ -57,7 +57,13 @@ class Mixes:
         """The weights on the knots of each of the job's lengths."""
         job, knots = self._job, self.knots(multiple)
         lengths = [job.padded(length, multiple) for length, _ in reversed(job.lengths)]
-        return np.array([np.interp(lengths, knots, row) for row in np.eye(len(knots))]).T
+        return interpolation(tuple(lengths), tuple(knots))
+
+
+@lru_cache(maxsize=64)
+def interpolation(lengths: tuple[int, ...], knots: tuple[int, ...]) -> Floats:
+    """Each length's weights on the knots."""
+    return np.array([np.interp(lengths, knots, row) for row in np.eye(len(knots))]).T
 
 
 @lru_cache(maxsize=4)
