@@ -7,7 +7,7 @@ from shardwise.training.config.chunks import by_stage
 from shardwise.training.config.layout import Layout
 from shardwise.training.cost.cost_model import CostModel
 from shardwise.training.cost.layers import LayerCosts
-from shardwise.training.search.bounds import Hiding
+from shardwise.training.search.bounds import Hiding, work_s
 
 _FEW_CHUNKS: Final = 8  # with so few, one layer that fitting moves can change every path
 
@@ -31,7 +31,7 @@ def pipeline_s(cost_model: CostModel, layout: Layout, costs: LayerCosts, hiding:
         longest_s = max(longest_s, wait_s + count * busy_s)
         wait_s += passing_s[stage]
     if layout.schedule == "interleaved" and len(split) > _FEW_CHUNKS:
-        return max(longest_s, _headed_s(chunk_s, stages_s, count))
+        return max(longest_s, _headed_s(chunk_s, stages_s, work_s(costs.last, hiding), count))
     return longest_s
 
 
@@ -39,12 +39,12 @@ def _plus(values: list[float], factor: float, others: list[float]) -> list[float
     return [value + factor * others[at] for at, value in enumerate(values)]
 
 
-def _headed_s(chunk_s: list[float], stages_s: list[float], count: int) -> float:
+def _headed_s(chunk_s: list[float], stages_s: list[float], head_s: float, count: int) -> float:
     """A path through an interleaved step, which is the longest where the chunk with the head is heavy.
 
     In each round the last stage runs that chunk pp times over, and the stage before it waits. Then that stage
     runs its own earlier chunks, and the last one waits. Each change of stage misses a pass of a first chunk.
-    Fitting may move layers, so that stage is taken to be as light as any.
+    Fitting may move layers, so that stage is taken to be as light as any, and the head to have no layers.
     """
     pp = len(stages_s)
     last_row, round_s, fill_s = len(chunk_s) - pp, math.inf, 0.0
@@ -55,4 +55,4 @@ def _headed_s(chunk_s: list[float], stages_s: list[float], count: int) -> float:
         round_s = min(round_s, pp * (stages_s[stage] - own_s) + own_s - 2 * chunk_s[stage])
     for stage in range(pp - 1):
         fill_s += chunk_s[stage]
-    return fill_s + pp * stages_s[-1] + (count // pp - 1) * (pp * chunk_s[-1] + round_s)
+    return fill_s + pp * stages_s[-1] + (count // pp - 1) * (pp * head_s + round_s)
