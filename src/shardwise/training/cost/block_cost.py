@@ -13,9 +13,7 @@ class BlockCost:
     reference_launches: float = 0.0
     forward_launches: float = 0.0
     backward_launches: float = 0.0
-    routed_forward_launches: float = (
-        0.0  # this and the next: those of them that only a whole-step graph holds
-    )
+    routed_forward_launches: float = 0.0  # this and the next: those that only a whole-step graph holds
     routed_backward_launches: float = 0.0
     replayed_launches: float = 0.0  # of both passes, which CUDA graphs make in the host's place
     saved_bytes: float = 0.0

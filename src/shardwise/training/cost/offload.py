@@ -46,9 +46,7 @@ def without_modules(
     """Each layer sends what its offloaded modules save, unless recompute has freed it."""
     job = cost_model.job
     modules, operators = offloaded_modules(cost_model, layout), layer.operators(job.model.backbone, split)
-    recomputed = layout.recompute_modules or job.selective_modules(
-        split.tp, split.sequence_parallel, split.flash
-    )
+    recomputed = job.recomputed_modules(layout)
     chosen = [each for each in operators if each.offloaded_by in modules]
     sent_bytes = _saved_bytes(chosen)
     selective_bytes = _saved_bytes([each for each in chosen if not each.is_freed(recomputed)])

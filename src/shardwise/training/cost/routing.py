@@ -69,12 +69,8 @@ def routing_cost(cost_model: CostModel, layout: Layout, split: Split, moe: Route
     else:
         scratch_bytes = moe.rows(split) * _width(cost_model, moe) * split.element_bytes
     block = BlockCost()
-    block.forward_s, block.backward_s, block.ep_s, block.host_s = (
-        pass_s + stall_s,
-        pass_s,
-        2 * pass_s,
-        stall_s,
-    )
+    block.forward_s, block.backward_s = pass_s + stall_s, pass_s
+    block.ep_s, block.host_s = 2 * pass_s, stall_s
     block.after_saving_s = 0 if split.portable else pass_s / 2  # transformers weighs what comes back
     block.forward_launches = launches + constants.routing_launches
     block.backward_launches = launches + constants.routing_launches / 2

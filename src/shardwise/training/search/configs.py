@@ -109,7 +109,7 @@ class ConfigSearch(ABC):
         return bounds.shared_time_s(self.cost_model, config, config.micro_batch * sequence_s)
 
     def _expert_configs(self, layer_s: float, config: Layout) -> Iterator[Node]:
-        """Most of these are never taken from the queue, so the next step makes their layouts."""
+        """Each node has the config for its layout, and its experts in an `Outline`."""
         job, huge = self.cost_model.job, with_huge_micro_batch(config)
         if not (self.space.expert_options(config) and (sizes := self._worthwhile_sizes(config))):
             return

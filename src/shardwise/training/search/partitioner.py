@@ -40,9 +40,8 @@ class StagePartitioner:
         self.cost_model, self.costs, self.state = cost_model, costs, state
         self.allocator, self.limit, self.pinned_split = allocator, limit, pinned_split
         self.pinned_recompute = pinned_recompute  # whether the user pinned the number of recomputed layers
-        self.least_recomputed = (
-            least_recomputed  # a lower bound on the layers that some stage recomputes, if any does
-        )
+        # A lower bound on the layers that some stage recomputes, if any does.
+        self.least_recomputed = least_recomputed
 
     def but(
         self,
@@ -153,9 +152,8 @@ class StagePartitioner:
         for _ in range(_SHIFT_TRIES):
             for at, layers in enumerate(by_stage(list(layout.stage_layers), layout)):
                 stage = stages[at]
-                spare_bytes = self.limit.room_bytes(self.allocator, stage) - self.allocator.needed_bytes(
-                    stage
-                )
+                room_bytes = self.limit.room_bytes(self.allocator, stage)
+                spare_bytes = room_bytes - self.allocator.needed_bytes(stage)
                 more = math.floor(spare_bytes / (layer_bytes + stage.activations / max(1.0, layers)))
                 limits[at] = min(limits[at], layers + more)
             split = self._balance(layout, limits)

@@ -18,9 +18,8 @@ from shardwise.training.config.layout import Layout
 Node = tuple[float, Layout, "Expand | None"]
 Expand = Callable[[Layout], Iterator[Node]]
 
-ROUNDING: Final = (
-    1 - 1e-9
-)  # keeps rounding from lifting a bound above the real time, which would reorder ties
+# It keeps rounding from lifting a bound above the real time, which would reorder ties.
+ROUNDING: Final = 1 - 1e-9
 
 
 @contextmanager

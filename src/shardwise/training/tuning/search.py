@@ -27,10 +27,9 @@ from shardwise.training.cost.state import ModelState, state_for
 from shardwise.training.cost.step import step_for, with_overheads_s
 from shardwise.training.search.checker import Option
 from shardwise.training.search.memory_limit import MemoryLimit
+from shardwise.training.search.queue import ROUNDING
 from shardwise.training.search.space import Space
 from shardwise.training.tuning.choices import assumed_host_gib, pass_options, state_options
-
-_ROUNDING = 1 - 1e-9
 
 
 @dataclass(slots=True)
@@ -112,7 +111,7 @@ class TrainerSearch:
             pass_s = sum(share * _pass_s(costs, layout) for share, costs in self._lengths.mix(layout))
         else:
             pass_s = _pass_s(self._costs(layout), layout)
-        return _ROUNDING * with_overheads_s(self._cost_model, job.micro_batches(layout) * pass_s)
+        return ROUNDING * with_overheads_s(self._cost_model, job.micro_batches(layout) * pass_s)
 
     def _layout(self, option: Option) -> Layout:
         return resolve_layout(self.space.job, cast(Settings, {**self.space.pins, **option}))
